@@ -1,0 +1,1 @@
+"""A multi-GPU and model-parallel training launcher for TensorFlow."""

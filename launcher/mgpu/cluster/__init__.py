@@ -1,0 +1,1 @@
+"""Finding devices, and starting and supervising the ranks."""

@@ -1,0 +1,50 @@
+"""Making this process the sole user of its device, before and just after TensorFlow is imported."""
+
+import os
+import sys
+
+from mgpu.errors import InputError
+from mgpu.job import Device
+
+MIB = 1 << 20
+
+
+def environment(device: Device) -> dict[str, str]:
+    """What TensorFlow, CUDA and the BLAS libraries read once, as they load."""
+    return {
+        "CUDA_VISIBLE_DEVICES": device.gpu or "",
+        "KERAS_BACKEND": "tensorflow",
+        "OMP_NUM_THREADS": str(len(device.cores)),
+        "OPENBLAS_NUM_THREADS": str(len(device.cores)),
+    } | (
+        # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
+        {}
+        if device.gpu
+        else {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(device.memory // MIB)}
+    )
+
+
+def claim(device: Device) -> None:
+    assert "tensorflow" not in sys.modules, "TensorFlow was imported before the rank claimed its device"
+    os.environ.update(environment(device))
+    os.sched_setaffinity(0, device.cores)
+
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(len(device.cores))
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    if device.gpu:
+        found = tf.config.list_physical_devices("GPU")
+        if not found:
+            raise InputError(
+                f"TensorFlow cannot use GPU {device.gpu}. Install the CUDA libraries with "
+                "`pip install '.[cuda]'` in mgpu's folder, or train on the CPU with --cpus N."
+            )
+        limit = tf.config.LogicalDeviceConfiguration(memory_limit=device.memory // MIB)
+        tf.config.set_logical_device_configuration(found[0], [limit])
+    else:
+        # The allocator would grow in separate regions, none large enough for a large tensor. This makes
+        # it take one, as on a GPU. Pages cost nothing until they are touched.
+        tf.raw_ops.Empty(shape=[device.memory // MIB - 4, MIB // 4], dtype=tf.float32)
+        tf.config.experimental.reset_memory_stats("CPU:0")

@@ -1,0 +1,1 @@
+"""Moving tensors and control messages between ranks."""

@@ -1,0 +1,68 @@
+"""Tensors as memory: their addresses, views into them, and writing in place.
+
+TensorFlow treats tensors as immutable, so write only into those from `empty` or `zeros`, and their views.
+"""
+
+import ctypes
+
+import tensorflow as tf
+
+ALIGNMENT = 256
+"""Views start at multiples of this many elements. TensorFlow copies a slice that is not aligned, and
+turns a captured tensor of up to 128 elements into a constant."""
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def empty(shape: list[int], dtype: tf.DType) -> tf.Tensor:
+    return tf.raw_ops.Empty(shape=shape, dtype=dtype)
+
+
+def zeros(shape: list[int], dtype: tf.DType) -> tf.Tensor:
+    return tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
+
+
+def address(tensor: tf.Tensor) -> int:
+    """Where the tensor starts, on its device. Waits until the device has finished its queued work."""
+    capsule = tf.experimental.dlpack.to_dlpack(tensor)
+    # The data pointer is the first member of DLManagedTensor.
+    return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0
+
+
+def view(flat: tf.Tensor, start: int, count: int) -> tf.Tensor:
+    """A range of a one-dimensional tensor, sharing its memory."""
+    part = tf.slice(flat, [start], [count])
+    if address(part) != address(flat) + start * flat.dtype.size:
+        raise RuntimeError(f"TensorFlow copied the slice at {start} of a buffer instead of sharing it")
+    return part
+
+
+def write(target: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Overwrites `target`. In a traced function, something must depend on the result."""
+    return tf.raw_ops.InplaceUpdate(x=tf.reshape(target, [1, -1]), i=[0], v=tf.reshape(value, [1, -1]))
+
+
+def add(target: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Adds `value` to the start of the flat `target`. See `write`."""
+    value = tf.reshape(tf.cast(value, target.dtype), [1, -1])
+    if spare := target.shape[0] - value.shape[1]:
+        value = tf.pad(value, [[0, 0], [0, spare]])
+    return tf.raw_ops.InplaceAdd(x=tf.reshape(target, [1, -1]), i=[0], v=value)
+
+
+def after(writes: list[tf.Tensor]) -> tf.Tensor:
+    """A token for a traced function to return, so that its writes in place are not pruned."""
+    with tf.control_dependencies(writes):
+        return tf.identity(True)
+
+
+class Memory:
+    """Shows a tensor's memory to NumPy (on CPU) or CUDA libraries (on GPU), and keeps it alive."""
+
+    def __init__(self, tensor: tf.Tensor, typestr: str = "|u1") -> None:
+        self._tensor = tensor
+        count = tensor.shape.num_elements() * tensor.dtype.size // int(typestr[2:])
+        interface = {"version": 3, "shape": (count,), "typestr": typestr, "data": (address(tensor), False)}
+        self.__array_interface__ = self.__cuda_array_interface__ = interface

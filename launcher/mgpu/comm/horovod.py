@@ -1,0 +1,67 @@
+"""The Horovod transport. Its results are new tensors, so they are made in chunks and copied into place."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+from mpi4py import MPI
+
+from mgpu.comm.buffers import ALIGNMENT, write
+
+_CHUNK = 1 << 20
+"""Elements of the whole buffer in one call."""
+
+
+class HorovodTransport:
+    def __init__(self, world: MPI.Intracomm) -> None:
+        hvd.init(comm=world, process_sets="dynamic")
+
+    def channel(self, ranks: tuple[int, ...]) -> "HorovodChannel | None":
+        members = hvd.global_process_set if len(ranks) == hvd.size() else hvd.add_process_set(ranks)
+        return HorovodChannel(members) if members.included() else None
+
+
+def _flat(x: tf.Tensor) -> tf.Tensor:
+    """Horovod has no bfloat16, but can move the same bits as float16."""
+    return tf.reshape(tf.bitcast(x, tf.float16) if x.dtype == tf.bfloat16 else x, [-1])
+
+
+class HorovodChannel:
+    def __init__(self, members: hvd.ProcessSet) -> None:
+        self._members, self._size, self._rank = members, members.size(), members.rank()
+        # Horovod caches its negotiations by name, and needs those in flight to differ.
+        self._names = itertools.cycle([f"mgpu_{members.process_set_id}_{i}" for i in range(2)])
+
+    def _ranges(self, count: int) -> Iterator[slice]:
+        step = _CHUNK // self._size // ALIGNMENT * ALIGNMENT
+        return (slice(start, start + step) for start in range(0, count, step))
+
+    def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
+        parts, part = tf.reshape(whole, [self._size, -1]), _flat(part)
+        for span in self._ranges(len(part)):
+            name = next(self._names)
+            write(part[span], hvd.reducescatter(parts[:, span], op=hvd.Sum, process_set=self._members, name=name))
+
+    def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
+        whole, part = _flat(whole), _flat(part)
+        if len(part) % ALIGNMENT:  # Its parts cannot be viewed. Only small tensors come unaligned.
+            write(whole, hvd.allgather(part, process_set=self._members, name=next(self._names)))
+            return
+        for span in self._ranges(len(part)):
+            gathered = hvd.allgather(part[span][None], process_set=self._members, name=next(self._names))
+            for rank in range(self._size):
+                write(whole[rank * len(part) : (rank + 1) * len(part)][span], gathered[rank])
+
+    # Horovod has no send or receive. A broadcast between two ranks does the same.
+    def send(self, tensors: Sequence[tf.Tensor]) -> None:
+        for x in tensors:
+            self._broadcast(x, self._rank)
+
+    def receive(self, tensors: Sequence[tf.Tensor]) -> None:
+        for x in tensors:
+            write(_flat(x), self._broadcast(x, 1 - self._rank))
+
+    def _broadcast(self, x: tf.Tensor, sender: int) -> tf.Tensor:
+        root = self._members.ranks[sender]
+        return hvd.broadcast(_flat(x), root, process_set=self._members, name=next(self._names))

@@ -1,0 +1,1 @@
+"""Deterministic batching and text reading that all models share."""

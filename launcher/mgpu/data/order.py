@@ -1,0 +1,45 @@
+"""Which examples make up each step, and their random keys: pure functions of the seed and the step."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from mgpu.model import Examples
+
+
+def scramble(values: np.ndarray, *keys: int) -> np.ndarray:
+    """A 64-bit hash of each value under `keys`, by SplitMix64's finaliser.
+
+    NumPy's generators may change between versions, which would reorder a resumed run. This cannot.
+    """
+    x = values.astype(np.uint64)
+    for key in keys:
+        x = (x ^ np.uint64(key)) + np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        x ^= x >> np.uint64(31)
+    return x
+
+
+def steps_per_epoch(examples: Examples, batch_size: int) -> int:
+    return -(-len(examples.lengths) // batch_size)
+
+
+def training_batches(examples: Examples, batch_size: int, seed: int, done: int) -> Iterator[np.ndarray]:
+    """The batches that follow the first `done` steps, without end."""
+    first, skip = divmod(done, steps_per_epoch(examples, batch_size))
+    window = batch_size * examples.sort_window
+    for epoch in itertools.count(first):
+        order = np.argsort(scramble(np.arange(len(examples.lengths)), seed, epoch))
+        windows, batches = divmod(skip, examples.sort_window)
+        for start in range(windows * window, len(order), window):
+            yield from sorted_batches(examples, order[start : start + window], batch_size)[batches:]
+            batches = 0
+        skip = 0
+
+
+def sorted_batches(examples: Examples, indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """`indices` in batches of similar length, longest first."""
+    indices = indices[np.argsort(-examples.lengths[indices].max(axis=1), kind="stable")]
+    return np.split(indices, range(batch_size, len(indices), batch_size))

@@ -1,0 +1,1 @@
+"""The training step, its schedule and state, and the loop around it."""

@@ -1,0 +1,138 @@
+"""Cutting a block's graph into its three passes: forward, input gradients, and weight gradients.
+
+The block and its gradient are traced once, as one graph. Each pass is the part of that graph which its
+results need and no earlier pass has run. So any Keras layer can defer its weight gradients or recompute its
+forward pass without being written for it, and what it stores in between is known exactly.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from mgpu.engine.chain import Chain
+from mgpu.engine.layout import RECOMPUTE_SPAN
+from mgpu.layers.tracing import Options, bound, tracing
+from mgpu.model import Block
+from mgpu.recipe.settings import Recompute
+
+Tensors = list[tf.Tensor]
+
+
+@dataclass(frozen=True)
+class Part:
+    feeds: Tensors
+    """What the pass takes from outside, besides the weights."""
+    fetches: Tensors
+    """Its results, and what later passes take from it."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: tf.Graph
+    weights: Tensors
+    inputs: Tensors
+    outputs: Tensors
+    d_outputs: Tensors
+    d_inputs: Tensors
+    """For the inputs that are not fields of the batch."""
+    d_weights: list[tf.Tensor | None]
+
+    def parts(self, recompute: Recompute) -> tuple[Part, Part, Part]:
+        given = {x.op for x in self.inputs + self.d_outputs}
+        varying = _descendants(self.graph, given)
+        results = [self.outputs, self.d_inputs, [d for d in self.d_weights if d is not None]]
+        needed = ancestors([x for tensors in results for x in tensors])
+        done, stages, feeds = set(given), [], []
+        for index, tensors in enumerate(results):
+            ops = (ancestors(tensors, done) & varying) - done
+            forgotten = index == 0 and recompute == "block"
+            for op in [] if forgotten else self.graph.get_operations():
+                late = op in needed and op in varying and op not in done
+                if late and _runs_early(op) and all(x.op in ops or x.op in done or x.op not in varying for x in op.inputs):
+                    ops.add(op)
+            feeds.append(_unique(x for x in [*(x for op in ops for x in op.inputs), *tensors] if x.op in done))
+            stages.append(set() if forgotten else ops)
+            done |= stages[-1]
+        forward, backward, weights = (
+            Part(feeds[i], _unique([*results[i], *(x for later in feeds[i + 1 :] for x in later if x.op in ops)]))
+            for i, ops in enumerate(stages)
+        )
+        return forward, backward, weights
+
+    @functools.cached_property
+    def _library(self) -> object:
+        return self.graph.as_graph_def().library
+
+    def run(self, part: Part, *values: tf.Tensor) -> Tensors:
+        """Copies a part into the function being traced, on `values` for the weights and the part's feeds."""
+        feeds = self.weights + part.feeds
+        definition = tf.compat.v1.GraphDef(versions=self.graph.graph_def_versions, library=self._library)
+        renamed = {x.name: f"fed_{i}" for i, x in enumerate(feeds)}
+        for x in feeds:
+            definition.node.add(name=renamed[x.name], op="Placeholder").attr["dtype"].type = x.dtype.as_datatype_enum
+        for op in sorted(ancestors(part.fetches, {x.op for x in feeds}), key=lambda op: op.name):
+            definition.node.append(op.node_def)
+            definition.node[-1].attr.pop("_class", None)  # Colocation, perhaps with a node of another part.
+            definition.node[-1].input[: len(op.inputs)] = [renamed.get(x.name, x.name) for x in op.inputs]
+        wanted = [f"{renamed[x.name]}:0" if x.name in renamed else x.name for x in part.fetches]
+        results = tf.import_graph_def(definition, dict(zip(renamed.values(), values, strict=True)), wanted)
+        for result, x in zip(results, part.fetches, strict=True):
+            result.set_shape(x.shape)
+        return results
+
+
+def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool) -> Trace:
+    variables = block.layer.weights
+    groups = [
+        [tf.TensorSpec(weight.shape, chain.storage_dtype(weight)) for weight in variables],
+        chain.input_specs(block),
+        chain.output_specs(block),
+    ]
+    found: list[Tensors] = []
+
+    def both_ways(*flat: tf.Tensor) -> None:
+        weights, inputs, d_outputs = tf.nest.pack_sequence_as(groups, flat)
+        names = [*block.reads, *(None for _ in chain.states[block.name])]
+        sources = [x for name, x in zip(names, inputs, strict=True) if name not in chain.fields]
+        with tracing(Options(fuse=fuse, span=RECOMPUTE_SPAN if recompute == "time" else 0)):
+            with bound(variables, weights):
+                outputs = tf.nest.flatten(block.layer(*inputs, training=True))
+            gradients = tf.gradients(outputs, sources + weights, d_outputs)
+        dense = [None if d is None else tf.convert_to_tensor(d) for d in gradients]
+        d_inputs = [tf.zeros_like(x) if d is None else d for x, d in zip(sources, dense, strict=False)]
+        d_weights = [d if v.trainable else None for v, d in zip(variables, dense[len(sources) :], strict=True)]
+        found.extend([weights, inputs, outputs, d_outputs, d_inputs, d_weights])
+
+    return Trace(tf.compat.v1.wrap_function(both_ways, tf.nest.flatten(groups)).graph, *found)
+
+
+def ancestors(tensors: Iterable[tf.Tensor], stop: Iterable[tf.Operation] = ()) -> set[tf.Operation]:
+    """The operations that `tensors` need, up to but without `stop`."""
+    stop, seen, stack = set(stop), set(), [x.op for x in tensors]
+    while stack:
+        op = stack.pop()
+        if op not in seen and op not in stop:
+            seen.add(op)
+            stack += [*(x.op for x in op.inputs), *op.control_inputs]
+    return seen
+
+
+def _descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:
+    """Anything else depends only on weights and constants, and is cheaper to redo than to store."""
+    found = set(ops)
+    for op in graph.get_operations():
+        if any(x.op in found for x in op.inputs):
+            found.add(op)
+    return found
+
+
+def _runs_early(op: tf.Operation) -> bool:
+    """So that a later pass is handed a shape instead of a tensor, and a tensor instead of a list."""
+    unlisting = op.type in ("Identity", "TensorListStack") and op.inputs[0].dtype == tf.variant
+    return unlisting or op.type in ("Shape", "ShapeN", "Size")
+
+
+def _unique(tensors: Iterable[tf.Tensor]) -> Tensors:
+    return sorted({x.name: x for x in tensors}.values(), key=lambda x: x.name)

@@ -1,0 +1,75 @@
+"""How work is divided among ranks, and the plan that the engine follows. Free of TensorFlow."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from mgpu.recipe.settings import Precision, Recompute, Xla
+
+RECOMPUTE_SPAN = 8
+"""Steps between the stored states of a recurrence that recomputes along time."""
+
+SLOTS = {"adam": ("adam_m", "adam_v"), "sgd": ()}
+"""What each optimizer keeps for every weight."""
+
+PIECE = 1 << 21
+"""Elements that the optimizer updates at once, which bounds its scratch memory."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rank `stage * data + copy` runs that stage for that copy. Neighbouring copies share the tables."""
+
+    data: int = 1
+    stages: int = 1
+    vocab: int = 1
+    microbatches: int = 1
+
+    def __str__(self) -> str:
+        return f"data={self.data},stages={self.stages},vocab={self.vocab},microbatches={self.microbatches}"
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.stages
+
+    def place(self, rank: int) -> tuple[int, int]:
+        """The rank's stage and copy."""
+        return divmod(rank, self.data)
+
+    def vocab_group(self, rank: int) -> tuple[int, ...]:
+        first = rank - rank % self.vocab
+        return tuple(range(first, first + self.vocab))
+
+    def holders(self, stages: tuple[int, ...], shard: int | None) -> tuple[int, ...]:
+        """The ranks that hold a weight used by `stages`, or that shard of a table."""
+        copies = range(self.data) if shard is None else range(shard, self.data, self.vocab)
+        return tuple(stage * self.data + copy for stage in stages for copy in copies)
+
+    def rows(self, size: int, shard: int) -> range:
+        """The rows that a shard holds of a table of `size`."""
+        return range(size * shard // self.vocab, size * (shard + 1) // self.vocab)
+
+
+class Cost(NamedTuple):
+    """Seconds for the three passes over one micro-batch."""
+
+    forward: float
+    backward: float
+    weights: float
+
+
+class Plan(BaseModel):
+    layout: Layout
+    precision: Precision
+    xla: Xla
+    stage_of: dict[str, int]
+    """The stage of each block, in the chain's order."""
+    recompute: dict[str, Recompute]
+    along_time: bool
+    """Micro-batches are ranges of time, not sets of rows."""
+    loss_chunk: int
+    loss_tile: int
+    """Words whose logits are made in one product."""
+    costs: list[Cost]
+    """Of each stage. They order the schedule."""

@@ -1,0 +1,69 @@
+"""Embedding from a table whose rows are spread over a vocabulary group.
+
+Each rank looks up the ids that it owns, for the whole group, and a reduce-scatter delivers the vectors.
+Gradients return by all-gather and are added to just the rows that were used.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from mgpu.comm.buffers import after
+from mgpu.comm.world import World
+from mgpu.engine.layout import Plan
+from mgpu.engine.passes import Work
+from mgpu.engine.store import Store
+from mgpu.layers.tracing import wide
+from mgpu.model import PADDING, Lookup
+
+
+def side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
+    """[arrays, longest]: each one flattened and padded, since the parts of a collective are equal."""
+    joined = np.full((len(arrays), max(max(x.size for x in arrays), 1)), PADDING, np.int32)
+    for row, x in zip(joined, arrays, strict=True):
+        row[: x.size] = x.ravel()
+    return joined
+
+
+class LookupPasses:
+    def __init__(self, lookup: Lookup, dtype: tf.DType, store: Store, plan: Plan, world: World) -> None:
+        self._lookup, self._dtype, self._store, self._world = lookup, dtype, store, world
+        self._group = plan.layout.vocab_group(world.rank)
+        self._rows = plan.layout.rows(lookup.table.size, self._group.index(world.rank))
+        ints, count, vectors = tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int32), [None, lookup.table.width]
+        self._gather = tf.function(self._gather_rows, [ints, ints, count], autograph=False)
+        self._scatter = tf.function(self._add_rows, [tf.TensorSpec(vectors, dtype), ints, ints], autograph=False)
+
+    def _gather_rows(self, places: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        vectors = wide(tf.gather(self._store.value(self._lookup.table.rows), rows))
+        return tf.scatter_nd(places[:, None], vectors, [count, self._lookup.table.width])
+
+    def _add_rows(self, gradients: tf.Tensor, places: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        table = self._lookup.table
+        distinct, index = tf.unique(rows)  # InplaceAdd is not atomic on a GPU.
+        sums = tf.math.unsorted_segment_sum(wide(tf.gather(gradients, places)), index, tf.size(distinct))
+        target = tf.reshape(self._store.gradient(table.rows)[: len(self._rows) * table.width], [-1, table.width])
+        return after([tf.raw_ops.InplaceAdd(x=target, i=distinct, v=sums)])
+
+    def forward(self, work: Work) -> None:
+        lookup = self._lookup
+        ids = side_by_side([fields[lookup.ids] for fields in work.micro])
+        places = np.flatnonzero((ids >= self._rows.start) & (ids < self._rows.stop)).astype(np.int32)
+        rows = ids.ravel()[places] - self._rows.start
+        vectors = self._world.summed(self._group, self._gather(places, rows, ids.size))
+        own = work.fields[lookup.ids]
+        if own.size < ids.shape[1]:
+            vectors = tf.slice(vectors, [0, 0], [own.size, -1])
+        work.values[lookup.name] = tf.reshape(tf.cast(vectors, self._dtype), [*own.shape, lookup.table.width])
+        work.saved[lookup.name] = (places, rows, ids.shape[1])
+
+    def backward(self, work: Work) -> None:
+        """Ids have no gradient."""
+
+    def weights(self, work: Work) -> None:
+        places, rows, longest = work.saved.pop(self._lookup.name)
+        gradients = tf.reshape(work.gradients.pop(self._lookup.name), [-1, self._lookup.table.width])
+        if spare := longest - gradients.shape[0]:
+            gradients = tf.pad(gradients, [[0, spare], [0, 0]])
+        gradients = self._world.gathered(self._group, gradients)
+        if len(rows):
+            self._scatter(gradients, places, rows)

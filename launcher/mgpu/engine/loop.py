@@ -1,0 +1,116 @@
+"""The training loop: steps, validation, checkpoints, and when to stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mgpu.checkpoints import Checkpoints
+from mgpu.data.order import steps_per_epoch, training_batches
+from mgpu.engine.feed import ahead
+from mgpu.engine.metrics import Metrics
+from mgpu.engine.optimizer import WEIGHTS
+from mgpu.engine.trainer import Trainer, peak_bytes
+
+
+class _Remark(NamedTuple):
+    peak_bytes: int
+    busy: float
+    stop: bool
+    save: bool
+
+
+class Loop:
+    def __init__(self, trainer: Trainer, run: Path, stop: threading.Event, report: Callable[..., None]) -> None:
+        """`report(kind, **facts)` tells the user what happens, and is called on rank 0 only."""
+        self._trainer, self._run, self._stop = trainer, run, stop
+        self._settings, self._world = trainer.settings, trainer.world
+        self._report = report if self._world.rank == 0 else lambda kind, **facts: None
+        self._checkpoints = Checkpoints(run / "checkpoints")
+        self._metrics: Metrics | None = None
+        self._mark = (time.perf_counter(), self._world.waited)
+        self._saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        trainer = self._trainer
+        if stored := self._checkpoints.latest():
+            trainer.load(self._checkpoints.path(stored.step), trainer.optimizer.kinds)
+            trainer.progress = stored.model_copy(update={"precision": trainer.progress.precision})
+        elif self._settings.init_from:
+            trainer.load(Checkpoints(self._settings.init_from / "checkpoints").preferred(), (WEIGHTS,))
+        else:
+            trainer.initialise()
+
+    def train(self, until: int | None) -> str:
+        """Returns why it ended: `done`, `no improvement` or `stopped`."""
+        trainer, settings, progress = self._trainer, self._settings, self._trainer.progress
+        per_epoch = steps_per_epoch(trainer.training, settings.batch_size)
+        last = min(until or settings.max_steps, settings.max_steps, settings.max_epochs * per_epoch)
+        order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
+        numbered = enumerate(order, progress.step + 1)
+        batches = ahead(trainer.feed.batch(trainer.training, indices, step) for step, indices in numbered)
+        if self._world.rank == 0:
+            self._metrics = Metrics(self._run, progress)
+        self._report("training", step=progress.step, last=last)
+        stopped = save = False
+        try:
+            while True:
+                improved = not stopped and self._validate_if_due()
+                exhausted = progress.failures > settings.patience
+                ending = stopped or exhausted or progress.step >= last
+                if progress.step and (save or improved or ending):
+                    self.save()
+                if ending:
+                    return "stopped" if stopped else "no improvement" if exhausted else "done"
+                start = time.perf_counter()
+                self._mark = (start, self._world.waited)
+                with self._world.waiting():
+                    batch = next(batches)
+                outcome = trainer.step(batch, self._remark)
+                peaks, busy, stops, saves = zip(*outcome.remarks, strict=True)
+                stopped, save = any(stops), saves[0] or progress.step % settings.checkpoint_every == 0
+                self._record(
+                    "step",
+                    loss=outcome.loss,
+                    tokens=batch.tokens,
+                    seconds=time.perf_counter() - start,
+                    peak_bytes=peaks,
+                    busy=busy,
+                    epoch=(progress.step - 1) // per_epoch + 1,
+                    learning_rate=outcome.learning_rate,
+                    gradient_norm=outcome.gradient_norm,
+                )
+        finally:
+            if self._metrics:
+                self._metrics.close()
+
+    def _remark(self) -> _Remark:
+        start, waited = self._mark
+        busy = 1 - (self._world.waited - waited) / (time.perf_counter() - start)
+        overdue = time.monotonic() - self._saved_at > 60 * self._settings.checkpoint_minutes
+        return _Remark(peak_bytes(), round(busy, 3), self._stop.is_set(), overdue)
+
+    def _record(self, kind: str, **facts: Any) -> None:
+        record = {"step": self._trainer.progress.step, **facts}
+        if self._metrics:
+            self._metrics.write(record)
+        self._report(kind, **record)
+
+    def _validate_if_due(self) -> bool:
+        """Returns whether this step is a new best."""
+        trainer, progress = self._trainer, self._trainer.progress
+        due = progress.step % self._settings.validate_every == 0 and progress.step > progress.validated_step
+        if not (due and trainer.validation):
+            return False
+        loss = trainer.evaluate(trainer.validation)
+        improved = progress.best_loss is None or loss < progress.best_loss
+        progress.validated_step, progress.failures = progress.step, 0 if improved else progress.failures + 1
+        if improved:
+            progress.best_step, progress.best_loss = progress.step, loss
+        self._record("validation", valid_loss=loss, best=improved)
+        return improved
+
+    def save(self) -> None:
+        self._trainer.save(self._checkpoints)
+        self._saved_at = time.monotonic()

@@ -1,0 +1,127 @@
+"""The sharded optimizer: each rank holds and updates the state of its own part of every bucket."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from mgpu.comm.buffers import after, view, write
+from mgpu.comm.world import World
+from mgpu.engine.layout import PIECE, SLOTS
+from mgpu.engine.store import Bucket, Slot, Store
+from mgpu.layers.tracing import Options, kernel, tracing
+
+WEIGHTS = "weights"
+Reader = Callable[[Slot, int, np.ndarray], None]
+"""Fills an array with a weight's elements, from the given one on."""
+
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+
+
+@dataclass(frozen=True)
+class _Piece:
+    first: int
+    weights: tf.Tensor
+    gradients: tf.Tensor
+    state: dict[str, tf.Variable]
+    """The optimizer's slots, and a float32 master copy if the working weights have 16 bits."""
+
+
+def _update(
+    weights: tf.Tensor, gradient: tf.Tensor, state: dict[str, tf.Variable], scale: tf.Tensor, rate: tf.Tensor
+) -> tf.Tensor:
+    step = gradient * scale
+    if "adam_m" in state:
+        m = state["adam_m"].assign(_BETA1 * state["adam_m"] + (1 - _BETA1) * step)
+        v = state["adam_v"].assign(_BETA2 * state["adam_v"] + (1 - _BETA2) * step * step)
+        step = m / (tf.sqrt(v) + _EPSILON)
+    if WEIGHTS in state:
+        return tf.cast(state[WEIGHTS].assign_sub(rate * step), weights.dtype)
+    return weights - rate * step
+
+
+def _squares(gradient: tf.Tensor) -> tf.Tensor:
+    """In float64: a deep model's first gradients can pass 1e19, whose square overflows float32."""
+    return tf.reduce_sum(tf.square(tf.cast(gradient, tf.float64)))
+
+
+class Optimizer:
+    def __init__(self, name: str, store: Store, world: World, fuse: bool) -> None:
+        self.kinds = (WEIGHTS, *SLOTS[name])
+        self._name, self._world = name, world
+        self._options = Options(fuse=fuse)
+        self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
+        traced = functools.partial(tf.function, autograph=False)
+        self._updates = {bucket: traced(functools.partial(self._update, bucket)) for bucket in store.buckets}
+        self.squared_norm = traced(self._squared_norm)
+        """Of this rank's parts of the gradient, which no other rank counts."""
+        self.clear = traced(self._clear)
+        """Zeroes the gradients."""
+
+    def _cut(self, bucket: Bucket) -> Iterator[_Piece]:
+        kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
+        for first in range(bucket.first, bucket.first + bucket.share, PIECE):
+            count = min(PIECE, bucket.first + bucket.share - first)
+            state = {kind: tf.Variable(tf.zeros([count]), trainable=False) for kind in kinds}
+            yield _Piece(first, view(bucket.weights, first, count), view(bucket.gradients, first, count), state)
+
+    def load(self, kind: str, read: Reader) -> None:
+        for bucket, pieces in self._pieces.items():
+            for piece in pieces:
+                values = np.zeros(len(piece.weights), np.float32)
+                for slot, start, place in bucket.overlaps(piece.first, len(values)):
+                    read(slot, start, values[place])
+                if kind in piece.state:
+                    piece.state[kind].assign(values)
+                if kind == WEIGHTS:
+                    write(piece.weights, tf.cast(tf.constant(values), piece.weights.dtype))
+            if kind == WEIGHTS:
+                self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+        self._world.finish()
+
+    def dump(self, kind: str) -> Iterator[tuple[str, int, np.ndarray]]:
+        """This rank's ranges of each weight, by name and first element."""
+        for bucket, pieces in self._pieces.items():
+            for piece in pieces:
+                values = piece.state.get(kind, piece.weights).numpy()
+                for slot, start, place in bucket.overlaps(piece.first, len(values)):
+                    yield slot.weight.path, start, values[place]
+
+    def apply(self, scale: float, rate: float, number: int) -> None:
+        """Makes update `number`, from 1, with the summed gradients times `scale`."""
+        if self._name == "adam":
+            rate *= math.sqrt(1 - _BETA2**number) / (1 - _BETA1**number)
+        arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
+        for bucket, update in self._updates.items():
+            update(*arguments)
+            self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+        self.clear()
+        self._world.finish()
+
+    def _update(self, bucket: Bucket, scale: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        done: list[tf.Tensor] = []
+        for piece in self._pieces[bucket]:
+            with tf.control_dependencies(done), tracing(self._options):
+                done = [write(piece.weights, kernel(_update)(piece.weights, piece.gradients, piece.state, scale, rate))]
+        return after(done)
+
+    def _squared_norm(self) -> tf.Tensor:
+        total = tf.zeros([], tf.float64)
+        for piece in (piece for pieces in self._pieces.values() for piece in pieces):
+            with tf.control_dependencies([total]), tracing(self._options):
+                total += kernel(_squares)(piece.gradients)
+        return total
+
+    def _clear(self) -> tf.Tensor:
+        nothing = tf.zeros([min(PIECE, max((bucket.size for bucket in self._pieces), default=0))])
+        writes = []
+        for bucket in self._pieces:
+            for first in range(0, bucket.size, PIECE):
+                count = min(PIECE, bucket.size - first)
+                with tf.init_scope():
+                    target = view(bucket.gradients, first, count)
+                writes.append(write(target, nothing[:count]))
+        return after(writes)

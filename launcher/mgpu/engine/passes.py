@@ -1,0 +1,127 @@
+"""What the executor asks of each link of the chain, and how an ordinary block does it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from mgpu.comm.buffers import add, after
+from mgpu.comm.world import Named
+from mgpu.engine.chain import Chain
+from mgpu.engine.cut import Part, Tensors, trace
+from mgpu.engine.feed import Micro
+from mgpu.engine.layout import Plan
+from mgpu.engine.store import Store
+from mgpu.layers.tracing import Options, bound, tracing
+from mgpu.model import NOISE, Block, Fields
+
+
+@dataclass
+class Work:
+    """One micro-batch on its way through a stage."""
+
+    micro: Micro
+    fields: Fields
+    """This rank's own."""
+    seed: float | None
+    """The gradient of each token's loss, or None if no gradient is taken."""
+    states: dict[str, Tensors]
+    """What each block carries through time, forward and then back. Ranges of one batch share this."""
+    values: Named = field(default_factory=dict)
+    gradients: Named = field(default_factory=dict)
+    saved: dict[str, Any] = field(default_factory=dict)
+    """What each link keeps for its later passes."""
+
+    def add_gradient(self, name: str, gradient: tf.Tensor) -> None:
+        self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
+
+
+class Passes(Protocol):
+    def forward(self, work: Work) -> None: ...
+
+    def backward(self, work: Work) -> None:
+        """Turns the gradients of the link's outputs into those of its inputs."""
+
+    def weights(self, work: Work) -> None:
+        """Adds to the gradients in the store."""
+
+
+class BlockPasses:
+    def __init__(self, block: Block, chain: Chain, store: Store, plan: Plan) -> None:
+        self._block, self._chain, self._store, self._xla = block, chain, store, plan.xla
+        recompute = plan.recompute[block.name]
+        self._trace = trace(chain, block, recompute, fuse=plan.xla == "kernels")
+        self._parts = self._trace.parts(recompute)
+        self._functions = [self._compile(part) for part in self._parts]
+        self._sources = [name for name in block.reads if name not in chain.fields]
+
+    def _with_weights(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        if self._xla == "blocks":
+            function = tf.function(function, jit_compile=True, autograph=False)
+        return lambda *inputs: function(*map(self._store.value, self._block.layer.weights), *inputs)
+
+    def _compile(self, part: Part) -> Callable[..., Tensors]:
+        def run(*inputs: tf.Tensor) -> Tensors:
+            if not part.fetches:
+                return []
+            results = self._with_weights(functools.partial(self._trace.run, part))(*inputs)
+            if part is not self._parts[-1]:
+                return results
+            found = dict(zip(_names(part.fetches), results, strict=True))
+            pairs = zip(self._block.layer.weights, self._trace.d_weights, strict=True)
+            return [after([add(self._store.gradient(w), found[d.name]) for w, d in pairs if d is not None])]
+
+        return tf.function(run, [tf.TensorSpec(x.shape, x.dtype) for x in part.feeds], autograph=False)
+
+    @functools.cached_property
+    def _infer(self) -> Callable[..., Tensors]:
+        layer, count = self._block.layer, len(self._block.layer.weights)
+
+        def infer(*flat: tf.Tensor) -> Tensors:
+            options = Options(training=False, fuse=self._xla == "kernels")
+            with tracing(options), bound(layer.weights, list(flat[:count])):
+                return tf.nest.flatten(layer(*flat[count:], training=False))
+
+        return tf.function(self._with_weights(infer), self._chain.input_specs(self._block), autograph=False)
+
+    def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
+        """Runs a pass on `known`, leaving in it only what the later passes need."""
+        part = self._parts[index]
+        results = self._functions[index](*(known[name] for name in _names(part.feeds)))
+        known.update(zip(_names(part.fetches), results, strict=False))
+        results = [known[name] for name in _names(wanted)]
+        for name in set(known).difference(*(_names(later.feeds) for later in self._parts[index + 1 :])):
+            del known[name]
+        return results
+
+    def forward(self, work: Work) -> None:
+        block = self._block
+        inputs = [work.values[name] if name in self._sources else work.fields[name] for name in block.reads]
+        if block.carries_state:
+            inputs += work.states.get(block.name) or block.layer.initial_state(len(work.fields[NOISE]))
+        if work.seed is None:
+            outputs = self._infer(*inputs)
+        else:
+            work.saved[block.name] = dict(zip(_names(self._trace.inputs), inputs, strict=True))
+            outputs = self._run(0, work.saved[block.name], self._trace.outputs)
+        work.values.update(zip(block.writes, outputs, strict=False))
+        work.states[block.name] = outputs[len(block.writes) :]
+
+    def backward(self, work: Work) -> None:
+        block, key = self._block, f"d {self._block.name}"
+        d_state = work.states.get(key) or [tf.zeros_like(x) for x in work.states[block.name]]
+        known = work.saved[block.name]
+        known.update(zip(_names(self._trace.d_outputs), [*map(work.gradients.pop, block.writes), *d_state], strict=True))
+        d_inputs = self._run(1, known, self._trace.d_inputs)
+        for name, gradient in zip(self._sources, d_inputs, strict=False):
+            work.add_gradient(name, gradient)
+        work.states[key] = d_inputs[len(self._sources) :]
+
+    def weights(self, work: Work) -> None:
+        self._run(2, work.saved.pop(self._block.name), [])
+
+
+def _names(tensors: Tensors) -> list[str]:
+    return [x.name for x in tensors]

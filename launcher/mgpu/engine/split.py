@@ -1,0 +1,82 @@
+"""Dividing a batch among copies and micro-batches by cost, in a bounded set of shapes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mgpu.engine.layout import Layout
+
+_ROW_OVERHEAD = 16
+"""A recurrent step reads all of its weights however few rows it has, which costs about this many rows."""
+
+
+def ceil_div(count: int, parts: int) -> int:
+    return -(-count // parts)
+
+
+def bucket(count: int, least_step: int = 2) -> int:
+    """Rounds up to one of eight sizes in each octave, so that XLA compiles few shapes."""
+    step = max(least_step, 1 << max(count.bit_length() - 4, 0))
+    return max(ceil_div(count, step), 1) * step
+
+
+def chunk_size(tokens: int, limit: int) -> int:
+    """The size of the fewest equal chunks of at most `limit` tokens."""
+    return min(bucket(ceil_div(tokens, max(ceil_div(tokens, limit), 1)), least_step=64), limit)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """No micro-batch is larger on any axis than the `worst` one, which the plan is sized for."""
+
+    layout: Layout
+    batch_size: int
+    longest: tuple[int, ...]
+    along_time: bool
+    whole_blocks: bool
+    """XLA compiles whole blocks, so their lengths are rounded up too."""
+
+    def padded(self, lengths: np.ndarray) -> np.ndarray:
+        step = 8 if self.whole_blocks else 1
+        return np.minimum(-(-lengths // step) * step, self.longest)
+
+    @property
+    def worst_rows(self) -> int:
+        pieces = 1 if self.along_time else self.layout.microbatches
+        return bucket(ceil_div(self.batch_size, self.layout.data * pieces))
+
+    def split(self, lengths: np.ndarray) -> list[list[np.ndarray]]:
+        """[micro][copy]: positions in the batch, possibly none.
+
+        Without a pipeline to fill, a batch of short examples uses only as many micro-batches as it needs.
+        """
+        data, most = self.layout.data, 1 if self.along_time else self.layout.microbatches
+        order = np.argsort(-lengths.sum(axis=1), kind="stable")
+        lengths = self.padded(lengths[order])
+        loosest = self._cuts(lengths, np.inf)
+        micros = most if self.layout.stages > 1 else min(ceil_div(len(loosest), data), most)
+        cuts = self._balanced(lengths, micros * data) if micros * data > 1 else loosest
+        parts = np.split(order, cuts + [len(order)] * (micros * data - len(cuts)))
+        return [parts[micro * data : (micro + 1) * data] for micro in range(micros)]
+
+    def _balanced(self, lengths: np.ndarray, parts: int) -> list[int]:
+        low, high = 0.0, (2.0 * len(lengths) + _ROW_OVERHEAD) * sum(self.longest)
+        while high - low > 0.01 * high:
+            middle = (low + high) / 2
+            low, high = (low, middle) if len(self._cuts(lengths, middle)) <= parts else (middle, high)
+            if parts >= len(lengths):
+                break
+        return self._cuts(lengths, high if parts < len(lengths) else 0)
+
+    def _cuts(self, lengths: np.ndarray, most_cost: float) -> list[int]:
+        """The ends of the fewest runs of examples that each fit in memory and cost at most `most_cost`."""
+        rows = np.array([bucket(count) for count in range(1, len(lengths) + 1)])
+        room = self.worst_rows * np.array(self.longest)
+        ends = [0]
+        while ends[-1] < len(lengths):
+            widest = np.maximum.accumulate(lengths[ends[-1] :])
+            counts = rows[: len(widest)]
+            fits = (counts[:, None] * widest <= room).all(axis=1)
+            cheap = (counts + _ROW_OVERHEAD) * widest.sum(axis=1) <= most_cost
+            ends.append(ends[-1] + max(int((fits & cheap).sum()), 1))
+        return ends[1:]

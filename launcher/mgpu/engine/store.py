@@ -1,0 +1,104 @@
+"""Where a rank keeps its weights and gradients: a few flat buffers that never move.
+
+Weights with the same users and precision share a bucket. Every rank that holds a bucket has all of its
+working weights and gradients, but owns only an equal part: it receives that part of the summed gradient,
+updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import keras
+import tensorflow as tf
+
+from mgpu.comm.buffers import ALIGNMENT, view, zeros
+from mgpu.comm.world import Ranks
+from mgpu.engine.chain import Chain, weights_of
+from mgpu.engine.layout import Plan
+from mgpu.engine.split import ceil_div
+from mgpu.model import Block
+
+
+def _aligned(count: int) -> int:
+    return ceil_div(count, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Elements `start` to `start + count` of a weight, flattened, lie at `offset` in its bucket."""
+
+    weight: keras.Variable
+    by_rows: bool
+    start: int
+    count: int
+    offset: int
+
+
+class Bucket:
+    def __init__(self, slots: list[Slot], users: list[str], holders: Ranks, dtype: tf.DType, rank: int) -> None:
+        self.slots, self.users, self.holders = slots, users, holders
+        self.share = _aligned(ceil_div(slots[-1].offset + slots[-1].count, len(holders)))
+        self.first = self.share * holders.index(rank)
+        self.size = self.share * len(holders)
+        self.weights, self.gradients = zeros([self.size], dtype), zeros([self.size], tf.float32)
+        self.own_weights = view(self.weights, self.first, self.share)
+        self.own_gradients = view(self.gradients, self.first, self.share)
+
+    def overlaps(self, first: int, count: int) -> Iterator[tuple[Slot, int, slice]]:
+        """The weights in a range of the bucket: each with its own first element and its place in the range."""
+        for slot in self.slots:
+            low, high = max(first, slot.offset), min(first + count, slot.offset + slot.count)
+            if low < high:
+                yield slot, slot.start + low - slot.offset, slice(low - first, high - first)
+
+
+class Store:
+    def __init__(self, chain: Chain, plan: Plan, rank: int) -> None:
+        layout = plan.layout
+        self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in weights_of(link)}
+        self.buckets: list[Bucket] = []
+        self.groups: set[Ranks] = set()
+        """The holders of every bucket, also of those on other ranks."""
+        self._places: dict[str, tuple[Bucket, Slot]] = {}
+        for users, by_rows, dtype, weights in _grouped(chain):
+            stages = tuple(sorted({plan.stage_of[user] for user in users}))
+            for shard in range(layout.vocab) if by_rows else [None]:
+                holders = layout.holders(stages, shard)
+                self.groups.add(holders)
+                if rank not in holders:
+                    continue
+                slots, offset = [], 0
+                for weight in weights:
+                    rows = range(weight.shape[0]) if shard is None else layout.rows(weight.shape[0], shard)
+                    width = math.prod(weight.shape[1:])
+                    slots.append(Slot(weight, by_rows, rows.start * width, len(rows) * width, offset))
+                    offset += _aligned(slots[-1].count)
+                self.buckets.append(Bucket(slots, users, holders, dtype, rank))
+                self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
+
+    def value(self, weight: keras.Variable) -> tf.Tensor:
+        """This rank's rows of the working weight. For use inside a traced function."""
+        bucket, slot = self._places[weight.path]
+        return tf.reshape(tf.slice(bucket.weights, [slot.offset], [slot.count]), [-1, *weight.shape[1:]])
+
+    def gradient(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
+        """A flat, padded view of the gradient, or of an aligned range of this rank's rows of it."""
+        bucket, slot = self._places[weight.path]
+        width = math.prod(weight.shape[1:])
+        start, count = (0, slot.count) if rows is None else (rows.start * width, len(rows) * width)
+        with tf.init_scope():
+            return view(bucket.gradients, slot.offset + start, _aligned(count))
+
+
+def _grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:
+    users: dict[str, list[str]] = {}
+    weights: dict[str, tuple[keras.Variable, bool]] = {}
+    for link in chain.links:
+        for weight in weights_of(link):
+            users.setdefault(weight.path, []).append(link.name)
+            weights[weight.path] = (weight, not isinstance(link, Block))
+    groups: dict[tuple[tuple[str, ...], str, tf.DType], list[keras.Variable]] = {}
+    for path, (weight, by_rows) in weights.items():
+        groups.setdefault((tuple(users[path]), path * by_rows, chain.storage_dtype(weight)), []).append(weight)
+    return [(list(names), bool(table), dtype, members) for (names, table, dtype), members in groups.items()]

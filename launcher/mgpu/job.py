@@ -1,0 +1,56 @@
+"""What the launcher tells its ranks, and how they answer. Free of TensorFlow."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+_VARIABLE = "MGPU_JOB"
+_PREFIX = "@mgpu "
+
+
+class Device(BaseModel):
+    memory: int
+    """The allocator's limit, in bytes."""
+    cores: list[int]
+    gpu: str | None = None
+    """Its entry in CUDA_VISIBLE_DEVICES."""
+
+
+class Job(BaseModel):
+    run: Path
+    data: Path
+    devices: list[Device]
+    transport: str
+    steps: int | None
+
+    def environment(self) -> dict[str, str]:
+        """Passed this way, no path is ever parsed as part of a command."""
+        return {_VARIABLE: self.model_dump_json()}
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        return cls.model_validate_json(os.environ[_VARIABLE])
+
+
+class Reporter:
+    """Sends events up the process's standard output, and all else that it prints to a log."""
+
+    def __init__(self, log: Path) -> None:
+        self._pipe = os.dup(1)
+        with log.open("a") as file:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(file.fileno(), stream.fileno())
+
+    def __call__(self, kind: str, **facts: Any) -> None:
+        os.write(self._pipe, f"{_PREFIX}{json.dumps({'kind': kind, **facts})}\n".encode())
+
+
+def parse_event(line: str) -> dict[str, Any] | None:
+    try:
+        return json.loads(line.removeprefix(_PREFIX)) if line.startswith(_PREFIX) else None
+    except ValueError:  # A rank that is killed can leave half a line.
+        return None

@@ -1,0 +1,1 @@
+"""Memory-lean Keras layers that all models share."""

@@ -1,0 +1,220 @@
+"""The recurrence driver: runs any cell over time, with the large products outside the loop.
+
+Differentiating a loop naively makes one weight gradient per step. Here the forward loop stores only the
+results of the cell's taps, the backward loop replays them to carry the gradient through time, and each
+matrix then gets its gradient from a single product over all steps.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mgpu.layers.taps import Replay, Taps
+from mgpu.layers.tracing import bound, options, tracing, wide
+
+Tensors = list[tf.Tensor]
+Context = dict[str, tf.Tensor]
+
+
+class Cell(keras.Layer):
+    """One step of a recurrence. Masks should be boolean, so that no gradient is carried for them."""
+
+    def project(self, sequences: Tensors, context: Context) -> Tensors:
+        """The work that does not depend on the state, done once for all of [time, rows, ...]."""
+        return sequences
+
+    def step(self, taps: Taps, inputs: Tensors, state: Tensors, context: Context) -> tuple[Tensors, Tensors]:
+        """The outputs and the next state. Reads nothing but its arguments and the cell's weights."""
+        raise NotImplementedError
+
+
+def recur(
+    cell: Cell, sequences: Tensors, state: Tensors, context: Context, reverse: bool = False
+) -> tuple[Tensors, Tensors]:
+    """Runs `cell` along the first axis, inside a traced function. Returns all outputs and the last state."""
+    inputs = cell.project(sequences, context)
+    loop = _Loop(cell, inputs, state, context, reverse)
+
+    @tf.custom_gradient
+    def run(*_: tf.Tensor) -> tuple[Tensors, Callable[..., Any]]:
+        return loop.forward(), loop.backward
+
+    results = run(*inputs, *state, *loop.constants)
+    return list(results[: -len(state)]), list(results[-len(state) :])
+
+
+def _repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], carry: Any, most: Any = None) -> Any:
+    """Folds `body` over range(count), for a `count` of at most `most`."""
+    return tf.while_loop(
+        lambda i, _: i < count,
+        lambda i, carry: (i + 1, _shaped(body(i, carry), carry)),
+        (0, carry),
+        parallel_iterations=1,
+        maximum_iterations=count if most is None else most,
+    )[1]
+
+
+def _shaped(values: Any, like: Any) -> Any:
+    for value, model in zip(tf.nest.flatten(values), tf.nest.flatten(like), strict=True):
+        if isinstance(value, tf.Tensor):
+            value.set_shape(model.shape)
+    return values
+
+
+def _arrays(like: list[Any], size: Any) -> list[tf.TensorArray]:
+    return [tf.TensorArray(x.dtype, size, element_shape=x.shape) for x in like]
+
+
+def _write(arrays: list[tf.TensorArray], index: tf.Tensor, values: Tensors) -> list[tf.TensorArray]:
+    return [array.write(index, value) for array, value in zip(arrays, values, strict=True)]
+
+
+def _stack(arrays: list[tf.TensorArray]) -> Tensors:
+    return [array.stack() for array in arrays]
+
+
+def _at(sequences: Tensors, index: tf.Tensor) -> Tensors:
+    return [x[index] for x in sequences]
+
+
+def _specs(tensors: Tensors) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+
+
+class _Loop:
+    """One use of a cell. Steps are counted in the order that they run; `_time` gives their position."""
+
+    def __init__(self, cell: Cell, inputs: Tensors, state: Tensors, context: Context, reverse: bool) -> None:
+        self.cell, self.inputs, self.state, self.names = cell, inputs, list(state), list(context)
+        self.constants = [*context.values(), *(weight.value for weight in cell.weights)]
+        self.options, self.reverse = options(), reverse
+        self.length = keras.ops.shape(inputs[0])[0]
+        self.span = self.options.span or self.length
+        self.spans = (self.length + self.span - 1) // self.span
+        tf.function(self._discover, autograph=False).get_concrete_function()
+
+    def _discover(self) -> None:
+        """Traces a step and its gradient, without running them, to learn what the loops must carry."""
+        taps, inputs = Taps(), _at(self.inputs, 0)
+        outputs, _ = self._step(taps, inputs, self.state, self.constants)
+        _, _, d_constants, products = self._step_back(inputs, [*self.state, *taps.results], outputs, self.state)
+        self.output_specs = _specs(outputs)
+        self.kept_specs = _specs([*self.state, *taps.results])
+        self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
+        self.multiplied = [index for index, _, _ in products]
+        self.factor_specs = _specs([factor for _, *factors in products for factor in factors])
+
+    def _time(self, step: tf.Tensor) -> tf.Tensor:
+        return self.length - 1 - step if self.reverse else step
+
+    def _step(self, taps: Taps, inputs: Tensors, state: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
+        with bound(self.cell.weights, constants[len(self.names) :]):
+            return self.cell.step(taps, inputs, state, dict(zip(self.names, constants, strict=False)))
+
+    def _step_back(self, inputs: Tensors, kept: Tensors, d_outputs: Tensors, d_state: Tensors) -> Any:
+        state, taps = kept[: len(self.state)], Replay(kept[len(self.state) :])
+        sources = tf.nest.map_structure(tf.identity, [inputs, state, self.constants])
+        results = self._step(taps, *sources)
+        gradients = tf.gradients(tf.nest.flatten(results), tf.nest.flatten(sources), [*d_outputs, *d_state])
+        d_inputs, d_state, d_constants = tf.nest.pack_sequence_as(sources, gradients)
+
+        def filled(gradients: Tensors, like: Tensors) -> Tensors:
+            pairs = zip(gradients, like, strict=True)
+            return [tf.zeros_like(x) if d is None else d for d, x in pairs if x.dtype.is_floating]
+
+        matrices = [id(x) for x in (*sources[2][: len(self.names)], *self.cell.weights)]
+        products = [(matrices.index(id(matrix)), x, dy) for matrix, x, dy in taps.products]
+        return filled(d_inputs, inputs), filled(d_state, state), d_constants, products
+
+    def _run(self, first: Any, count: Any, state: Tensors, outputs: list[Any], keep: bool) -> Any:
+        """`count` steps from `first`. Fills `outputs` unless it is empty, and may keep what replays need."""
+
+        def body(i: tf.Tensor, carry: Any) -> Any:
+            state, outputs, kept = carry
+            taps, time = Taps(), self._time(first + i)
+            values, following = self._step(taps, _at(self.inputs, time), state, self.constants)
+            outputs = outputs and _write(outputs, time, values)
+            return list(following), outputs, kept and _write(kept, i, [*state, *taps.results])
+
+        kept = _arrays(self.kept_specs if keep else [], self.span)
+        state, outputs, kept = _repeat(count, body, (state, outputs, kept), self.span)
+        return state, outputs, _stack(kept)
+
+    def _bounds(self, span: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return span * self.span, tf.minimum(self.span, self.length - span * self.span)
+
+    def forward(self) -> Tensors:
+        outputs = _arrays(self.output_specs, self.length)
+        if not self.options.span:
+            state, outputs, self.kept = self._run(0, self.length, self.state, outputs, self.options.training)
+            return [*_stack(outputs), *state]
+
+        def body(span: tf.Tensor, carry: Any) -> Any:
+            state, outputs, starts = carry
+            following, outputs, _ = self._run(*self._bounds(span), state, outputs, keep=False)
+            return following, outputs, _write(starts, span, state)
+
+        state, outputs, starts = _repeat(self.spans, body, (self.state, outputs, _arrays(self.state, self.spans)))
+        self.starts = _stack(starts)
+        return [*_stack(outputs), *state]
+
+    def _run_back(self, first: Any, count: Any, kept: Tensors, d_outputs: Tensors, carry: Any) -> Any:
+        """Carries the gradient back through `count` steps. Returns the matrices' gradients beside it."""
+
+        def body(i: tf.Tensor, carry: Any) -> Any:
+            (d_state, d_inputs, sums), factors = carry
+            step = count - 1 - i
+            time = self._time(first + step)
+            d_input, d_state, d_constants, products = self._step_back(
+                _at(self.inputs, time), _at(kept, step), _at(d_outputs, time), d_state
+            )
+            sums = [total + wide(d_constants[index]) for total, index in zip(sums, self.summed, strict=True)]
+            factors = _write(factors, step, [factor for _, *pair in products for factor in pair])
+            return (d_state, _write(d_inputs, time, d_input), sums), factors
+
+        carry, factors = _repeat(count, body, (carry, _arrays(self.factor_specs, self.span)), self.span)
+        factors = _stack(factors)
+        pairs = zip(self.multiplied, factors[::2], factors[1::2], strict=True)
+        return carry, [_matrix_gradient(self.constants[index], x, dy) for index, x, dy in pairs]
+
+    def _zeros(self, indices: list[int]) -> Tensors:
+        like = [self.constants[index] for index in indices]
+        return [tf.zeros(keras.ops.shape(x), wide(x).dtype) for x in like]
+
+    def backward(self, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
+        upstream = tuple(map(tf.convert_to_tensor, upstream))
+        d_outputs, d_state = list(upstream[: -len(self.state)]), list(upstream[-len(self.state) :])
+        steps = [tf.TensorSpec(x.shape[1:], x.dtype) for x in self.inputs if x.dtype.is_floating]
+        carry = (_shaped(d_state, self.state), _arrays(steps, self.length), self._zeros(self.summed))
+
+        def body(i: tf.Tensor, both: Any) -> Any:
+            span = self.spans - 1 - i
+            _, _, kept = self._run(*self._bounds(span), _at(self.starts, span), [], keep=True)
+            carry, parts = self._run_back(*self._bounds(span), kept, d_outputs, both[0])
+            return carry, [total + wide(part) for total, part in zip(both[1], parts, strict=True)]
+
+        with tracing(self.options):
+            if self.options.span:
+                carry, matrices = _repeat(self.spans, body, (carry, self._zeros(self.multiplied)))
+            else:
+                carry, matrices = self._run_back(0, self.length, self.kept, d_outputs, carry)
+
+        d_state, d_inputs, sums = carry
+        d_constants: list[Tensors] = [[] for _ in self.constants]
+        for index, part in zip(self.summed + self.multiplied, sums + matrices, strict=True):
+            d_constants[index].append(tf.cast(part, self.constants[index].dtype))
+        stacked = iter(_stack(d_inputs))
+        return [
+            *(next(stacked) if x.dtype.is_floating else None for x in self.inputs),
+            *d_state,
+            *(tf.add_n(parts) if parts else None for parts in d_constants),
+        ]
+
+
+def _matrix_gradient(matrix: tf.Tensor, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    if matrix.shape.rank == 3:
+        return tf.matmul(tf.transpose(x, [1, 2, 0]), tf.transpose(dy, [1, 0, 2]))
+    rows, columns = matrix.shape
+    return tf.matmul(tf.reshape(x, [-1, rows]), tf.reshape(dy, [-1, columns]), transpose_a=True)

@@ -1,0 +1,78 @@
+"""The two operations that a recurrent cell is written in, so that the driver can store and replay them."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mgpu.layers.tracing import kernel, times_transposed
+
+Matrix = keras.Variable | tf.Tensor
+
+
+class Taps:
+    """Runs a step, noting the result of each operation in `results`."""
+
+    def __init__(self) -> None:
+        self.results: list[tf.Tensor] = []
+
+    def product(self, x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
+        """`x @ matrix`, for a weight of the cell or a context tensor with one matrix a row.
+
+        The matrix's gradient is taken after the loop, as one product over all steps.
+        """
+        value = tf.cast(matrix, x.dtype)
+        y = tf.matmul(x, value) if value.shape.rank == 2 else tf.matmul(x[:, None], value)[:, 0]
+        self.results.append(y)
+        return y
+
+    def pointwise(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a module-level function of tensors (nested, or None) as one fused kernel."""
+        y = kernel(function)(*arguments)
+        self.results += tf.nest.flatten(y)
+        return y
+
+
+class Replay(Taps):
+    """Runs a step again from its stored results. Only gradients cost anything."""
+
+    def __init__(self, results: Iterable[tf.Tensor]) -> None:
+        self._stored = iter(results)
+        self.products: list[tuple[Matrix, tf.Tensor, tf.Tensor]] = []
+        """After differentiation: each product's matrix, input and output gradient."""
+
+    def product(self, x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
+        y, value = next(self._stored), tf.cast(matrix, x.dtype)
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            self.products.append((matrix, x, dy))
+            if value.shape.rank == 2:
+                return times_transposed(dy, value)
+            return tf.matmul(dy[:, None], value, transpose_b=True)[:, 0]
+
+        return tf.custom_gradient(lambda _: (y, gradient))(x)
+
+    def pointwise(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        y = tf.nest.map_structure(lambda _: next(self._stored), kernel(function)(*arguments))
+
+        def gradient(*dy: tf.Tensor) -> list[tf.Tensor]:
+            return kernel(_pullback(function))(arguments, dy)
+
+        return tf.custom_gradient(lambda *_: (y, gradient))(*floating(arguments))
+
+
+def floating(structure: Any) -> list[tf.Tensor]:
+    """The tensors in `structure` that can have a gradient."""
+    return [x for x in tf.nest.flatten(structure) if x is not None and x.dtype.is_floating]
+
+
+@functools.cache
+def _pullback(function: Callable[..., Any]) -> Callable[..., list[tf.Tensor]]:
+    def pullback(arguments: Any, dy: tuple[tf.Tensor, ...]) -> list[tf.Tensor]:
+        arguments = tf.nest.map_structure(lambda x: x if x is None else tf.identity(x), arguments)
+        outputs = tf.nest.flatten(function(*arguments))
+        return tf.gradients(outputs, floating(arguments), list(dy), unconnected_gradients="zero")
+
+    return pullback

@@ -1,0 +1,77 @@
+"""How layers are traced: which parts XLA compiles, and whether recurrences recompute."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Options:
+    training: bool = True
+    """Whether a gradient will be taken."""
+    fuse: bool = True
+    """Compile point-wise kernels with XLA."""
+    span: int = 0
+    """If not 0, a recurrence stores its state only every `span` steps, and recomputes the rest."""
+
+
+_options: ContextVar[Options] = ContextVar("options")
+
+
+def options() -> Options:
+    return _options.get(Options())
+
+
+@contextmanager
+def tracing(chosen: Options) -> Iterator[None]:
+    token = _options.set(chosen)
+    try:
+        yield
+    finally:
+        _options.reset(token)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.function(function, jit_compile=True, autograph=False)
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A pure function of tensors as one fused kernel, compiled once per shape for all of its callers."""
+    return _compiled(function) if options().fuse else function
+
+
+@contextmanager
+def bound(variables: list[keras.Variable], values: list[tf.Tensor]) -> Iterator[None]:
+    """Makes Keras variables read as these tensors. Variables created inside get no storage."""
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        # The scope's constructor would cast bfloat16 values back to the variables' float32.
+        for pair in zip(variables, values, strict=True):
+            scope.add_update(pair)
+        yield
+
+
+def wide(x: tf.Tensor) -> tf.Tensor:
+    """In at least float32, for sums and point-wise arithmetic."""
+    return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+
+
+def times_transposed(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`x @ matrix.T`. On CPU, the batched op does this for few rows up to 2.5x faster than MatMul."""
+    if x.dtype == tf.float32:
+        return tf.raw_ops.BatchMatMulV2(x=x, y=matrix, adj_y=True)
+    return tf.matmul(x, matrix, transpose_b=True)
+
+
+def times(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`x @ matrix` over the last axis, as one plain product."""
+    if x.shape.rank == 2:
+        return tf.matmul(x, matrix)
+    flat = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix)
+    return tf.reshape(flat, [*keras.ops.shape(x)[:-1], matrix.shape[-1]])

@@ -1,0 +1,1 @@
+"""A word-level language model of stacked LSTMs."""

@@ -1,0 +1,1 @@
+"""Nematus's attentional deep-transition GRU for translation."""

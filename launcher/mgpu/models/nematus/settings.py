@@ -1,0 +1,65 @@
+"""The recipe keys of Nematus, under the original tool's names."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, ModelSettings
+
+
+def _pair(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError("should be two files, written [SOURCE, TARGET]")
+    return value
+
+
+Pair = Annotated[tuple[InputFile, InputFile], BeforeValidator(_pair)]
+TableSize = Annotated[Count, Field(ge=4)]
+
+
+class Model(ModelSettings):
+    source_vocab_size: TableSize | None = None
+    """Rows of the source table; by default the dictionary's size. Higher ids become unknown."""
+    target_vocab_size: TableSize | None = None
+    """The same for the target table."""
+    embedding_size: Count = 512
+    """Width of the embeddings and the read-out."""
+    state_size: Count = 1024
+    """Width of every GRU."""
+    rnn_enc_transition_depth: Count = 1
+    """GRU cells per token in each direction of the encoder."""
+    rnn_dec_base_transition_depth: Annotated[Count, Field(ge=2)] = 2
+    """GRU cells per token in the decoder. Attention follows the first."""
+    rnn_layer_normalisation: bool = False
+    """Normalise the result of every product."""
+    tie_decoder_embeddings: bool = False
+    """The output projection is the target embedding."""
+    tie_encoder_decoder_embeddings: bool = False
+    """Source and target share one dictionary and one table."""
+    rnn_use_dropout: bool = False
+    """Mask the input of every product, once for each sentence."""
+    rnn_dropout_embedding: Fraction = 0.2
+    """The rate on embeddings."""
+    rnn_dropout_hidden: Fraction = 0.2
+    """The rate on states and contexts."""
+    label_smoothing: Fraction = 0.0
+    """Probability spread evenly over all target words."""
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.tie_encoder_decoder_embeddings and self.source_vocab_size != self.target_vocab_size:
+            raise ValueError("tie_encoder_decoder_embeddings needs equal source and target vocab sizes")
+        return self
+
+
+class Data(DataSettings):
+    train: Pair | None = None
+    """`[SOURCE, TARGET]`: line-aligned, tokenised UTF-8. Without it, a synthetic sample serves."""
+    valid: Pair | None = None
+    """The same, for validation."""
+    dictionaries: Pair | None = None
+    """`[SOURCE, TARGET]`: Nematus JSON of either kind. Built from the training text if absent."""
+    maxlen: Count = 50
+    """Pairs with more tokens on a side, or with none, are skipped."""
+    maxibatch_size: Count = 20
+    """Batches that are sorted by length together."""

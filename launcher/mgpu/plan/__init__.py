@@ -1,0 +1,1 @@
+"""Memory and time estimates, and the search for the best layout."""

@@ -1,0 +1,1 @@
+"""Typed settings, recipe files and overrides."""

@@ -1,0 +1,153 @@
+"""Reading a recipe: its bases, the overrides, and the check of every key."""
+
+import io
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from mgpu.errors import InputError, near_miss
+from mgpu.model import Task
+from mgpu.recipe.settings import DataSettings, ModelSettings, Parallel, Settings, Train, Written
+
+SHIPPED = Path(__file__).with_name("shipped")
+BUNDLED = {"nematus": "mgpu.models.nematus.task:Nematus", "lstm_lm": "mgpu.models.lstm_lm.task:LstmLm"}
+SECTIONS = ("model", "data", "train", "parallel")
+
+Sections = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelSettings
+    data: DataSettings
+    train: Train
+    parallel: Parallel
+
+    def task(self) -> Task:
+        return _builder(self.model.name)(model=self.model, data=self.data)
+
+    def sections(self) -> Sections:
+        """Every setting as plain data, with absolute paths."""
+        return {name: getattr(self, name).model_dump(mode="json") for name in SECTIONS}
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Recipe:
+    sections = _read(path, ())
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        section, dot, name = key.strip().partition(".")
+        if not equals:
+            raise InputError(f"--set {override} has no value. Write --set {override}=VALUE.")
+        if not dot:
+            section, name = "", section
+        sections.setdefault(section, {})[name] = parse_yaml(text, f"--set {key}")
+    return check(sections)
+
+
+def find(name: str, folder: Path = Path()) -> Path:
+    """A recipe file relative to `folder`, or else the shipped recipe of that name."""
+    shipped = {path.stem: path for path in SHIPPED.glob("*.yaml")}
+    if (folder / name).is_file():
+        return folder / name
+    if name in shipped:
+        return shipped[name]
+    hint = near_miss(Path(name).stem, shipped)
+    raise InputError(f"There is no recipe file {folder / name} and no shipped recipe of that name. {hint}")
+
+
+def parse_yaml(text: str | bytes, origin: object) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+
+
+def to_yaml(sections: Sections) -> str:
+    text = io.StringIO()
+    YAML().dump(sections, text)
+    return text.getvalue()
+
+
+def check(sections: Sections) -> Recipe:
+    """Validates plain data, reporting all of its mistakes together."""
+    model = sections.get("model", {}).get("name")
+    if not isinstance(model, str):
+        raise InputError(f"The recipe needs model.name. Choose from: {', '.join(BUNDLED)}.")
+    builder = _builder(model)
+    hints = get_type_hints(builder.__init__ if isinstance(builder, type) else builder)  # type: ignore[misc]
+    kinds: dict[str, type[Settings]] = {
+        "model": hints["model"],
+        "data": hints["data"],
+        "train": Train,
+        "parallel": Parallel,
+    }
+    known = [f"{section}.{name}" for section, kind in kinds.items() for name in kind.model_fields]
+    mistakes = []
+    for section, values in sections.items():
+        for name in values:
+            key = f"{section}.{name}".lstrip(".")
+            if key not in known:
+                moved = [other for other in known if other.endswith(f".{name}")]
+                hint = f"Did you mean {' or '.join(moved)}?" if moved else near_miss(key, known)
+                mistakes.append(f"Unknown key {key}. {hint}")
+    checked: dict[str, Any] = {}
+    for section, kind in kinds.items():
+        values = {key: value for key, value in sections.get(section, {}).items() if key in kind.model_fields}
+        try:
+            checked[section] = kind.model_validate(values)
+        except ValidationError as error:
+            mistakes += [_explain(section, detail) for detail in error.errors()]
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+    return Recipe(**checked)
+
+
+def _explain(section: str, detail: Any) -> str:
+    key = ".".join([section, *map(str, detail["loc"][:1])])
+    if detail["type"] == "value_error":
+        return f"{key}: {detail['ctx']['error']}."
+    return f"{key}: {detail['msg']}, but it is {detail['input']!r}."
+
+
+def _builder(name: str) -> Callable[..., Task]:
+    if name not in BUNDLED and ":" not in name:
+        raise InputError(f"Unknown model.name {name}. {near_miss(name, BUNDLED)}")
+    try:
+        return pkgutil.resolve_name(BUNDLED.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"model.name {name} cannot be imported: {error}. Check PYTHONPATH.") from None
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> Sections:
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself. Remove one `extends` from the loop.")
+    content = parse_yaml(path.read_bytes(), path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should be a YAML mapping with the sections {', '.join(SECTIONS)}.")
+    base = content.pop("extends", None)
+    sections = _read(find(str(base), path.parent), (*children, path.resolve())) if base else {}
+    for section, values in content.items():
+        if section not in SECTIONS:
+            hint = near_miss(str(section), [*SECTIONS, "extends"])
+            raise InputError(f"{path}: unknown section {section}. {hint}")
+        if not isinstance(values, dict | None):
+            raise InputError(f"{path}: the section {section} should hold `key: value` lines.")
+        for key, value in (values or {}).items():
+            sections.setdefault(section, {})[key] = _written(value, path.parent)
+    return sections
+
+
+def _written(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_written(item, folder) if isinstance(item, str) else item for item in value]
+    if isinstance(value, str):
+        value = Written(value)
+        value.folder = folder
+    return value
