@@ -9,6 +9,7 @@ model:
   tie_decoder_embeddings: true
 
 data:
+  maxlen: 12
   # Sorted batches this small would each hold one length, which slows learning.
   maxibatch_size: 1
 

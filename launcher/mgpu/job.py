@@ -8,6 +8,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+GPU_RESERVE = 3 << 29
+"""Bytes of each GPU that are left to CUDA and NCCL, outside TensorFlow's allocator."""
+
 _VARIABLE = "MGPU_JOB"
 _PREFIX = "@mgpu "
 
@@ -26,6 +29,9 @@ class Job(BaseModel):
     devices: list[Device]
     transport: str
     steps: int | None
+
+    def log(self, rank: int) -> Path:
+        return self.run / "logs" / f"rank-{rank}.log"
 
     def environment(self) -> dict[str, str]:
         """Passed this way, no path is ever parsed as part of a command."""

@@ -136,6 +136,14 @@ class Task(ABC):
     def network(self, folder: Path) -> Network:
         """Creates the layers. The engine holds their weights, so this allocates nothing."""
 
+    def shorter(self, length: int) -> str | None:
+        """The override, as `key=value`, that keeps every padded axis within `length`, if there is one."""
+        return None
+
+    def economies(self) -> list[str]:
+        """Overrides that would save memory, for the planner to try when nothing fits."""
+        return []
+
     def samples(self, folder: Path, count: int, predict: Callable[[Fields], np.ndarray]) -> list[str]:
         """Lines that show what the model has learnt. `predict` gives the likeliest id for each target."""
         return []

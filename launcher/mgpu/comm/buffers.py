@@ -7,10 +7,6 @@ import ctypes
 
 import tensorflow as tf
 
-ALIGNMENT = 256
-"""Views start at multiples of this many elements. TensorFlow copies a slice that is not aligned, and
-turns a captured tensor of up to 128 elements into a constant."""
-
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )

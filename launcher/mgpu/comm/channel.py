@@ -29,3 +29,6 @@ class Channel(Protocol):
 class Transport(Protocol):
     def channel(self, ranks: tuple[int, ...]) -> Channel | None:
         """All ranks call this together, with ascending `ranks`. Those outside the group get None."""
+
+    def close(self) -> None:
+        """Stops whatever still uses MPI."""

@@ -7,7 +7,8 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 from mpi4py import MPI
 
-from mgpu.comm.buffers import ALIGNMENT, write
+from mgpu.comm import ALIGNMENT
+from mgpu.comm.buffers import write
 
 _CHUNK = 1 << 20
 """Elements of the whole buffer in one call."""
@@ -20,6 +21,9 @@ class HorovodTransport:
     def channel(self, ranks: tuple[int, ...]) -> "HorovodChannel | None":
         members = hvd.global_process_set if len(ranks) == hvd.size() else hvd.add_process_set(ranks)
         return HorovodChannel(members) if members.included() else None
+
+    def close(self) -> None:
+        hvd.shutdown()
 
 
 def _flat(x: tf.Tensor) -> tf.Tensor:

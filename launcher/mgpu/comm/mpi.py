@@ -39,6 +39,9 @@ class MpiTransport:
         comm = subgroup(self._world, ranks)
         return None if comm is None else MpiChannel(comm)
 
+    def close(self) -> None:
+        """Nothing runs in the background."""
+
 
 class MpiChannel:
     """Pairwise exchanges. MPI's own reduce-scatter would copy the whole buffer outside the memory cap."""

@@ -29,6 +29,9 @@ class NcclTransport:
         communicator = nccl.Communicator.init(comm.size, comm.rank, nccl.UniqueId.from_bytes(token))
         return NcclChannel(communicator, self._stream)
 
+    def close(self) -> None:
+        """Nothing runs in the background."""
+
 
 class NcclChannel:
     def __init__(self, communicator: nccl.Communicator, stream: Stream) -> None:

@@ -143,6 +143,13 @@ class World:
             raise Alarm
         return False
 
+    def close(self) -> None:
+        """Ends MPI, for a process that is about to exit."""
+        self.share(None)
+        if self.size > 1:
+            self.wait(self._submit(self._transport.close))
+        MPI.Finalize()
+
     def abandon(self) -> None:
         """Gives up the queue and raises `Alarm` on the other ranks. Only `share` works afterwards."""
         self._alarmed, self._control = True, self._spare

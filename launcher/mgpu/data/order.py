@@ -22,6 +22,11 @@ def scramble(values: np.ndarray, *keys: int) -> np.ndarray:
     return x
 
 
+def longest(*splits: Examples | None) -> tuple[int, ...]:
+    """The greatest length on each axis."""
+    return tuple(np.max([split.lengths.max(axis=0) for split in splits if split], axis=0).tolist())
+
+
 def steps_per_epoch(examples: Examples, batch_size: int) -> int:
     return -(-len(examples.lengths) // batch_size)
 

@@ -65,6 +65,11 @@ class Trace:
     def _library(self) -> object:
         return self.graph.as_graph_def().library
 
+    def operations(self, part: Part) -> list[tf.Operation]:
+        """In the order that they run."""
+        needed = ancestors(part.fetches, {x.op for x in self.weights + part.feeds})
+        return [op for op in self.graph.get_operations() if op in needed]
+
     def run(self, part: Part, *values: tf.Tensor) -> Tensors:
         """Copies a part into the function being traced, on `values` for the weights and the part's feeds."""
         feeds = self.weights + part.feeds
@@ -72,10 +77,15 @@ class Trace:
         renamed = {x.name: f"fed_{i}" for i, x in enumerate(feeds)}
         for x in feeds:
             definition.node.add(name=renamed[x.name], op="Placeholder").attr["dtype"].type = x.dtype.as_datatype_enum
-        for op in sorted(ancestors(part.fetches, {x.op for x in feeds}), key=lambda op: op.name):
-            definition.node.append(op.node_def)
-            definition.node[-1].attr.pop("_class", None)  # Colocation, perhaps with a node of another part.
-            definition.node[-1].input[: len(op.inputs)] = [renamed.get(x.name, x.name) for x in op.inputs]
+        previous: list[str] = []
+        for op in self.operations(part):
+            node = definition.node.add()
+            node.CopyFrom(op.node_def)
+            node.attr.pop("_class", None)  # Colocation, perhaps with a node of another part.
+            node.input[: len(op.inputs)] = [renamed.get(x.name, x.name) for x in op.inputs]
+            if op.inputs:  # A fixed order makes the peak memory the same each time, and predictable.
+                node.input.extend(previous)
+                previous = [f"^{op.name}"]
         wanted = [f"{renamed[x.name]}:0" if x.name in renamed else x.name for x in part.fetches]
         results = tf.import_graph_def(definition, dict(zip(renamed.values(), values, strict=True)), wanted)
         for result, x in zip(results, part.fetches, strict=True):

@@ -4,12 +4,21 @@ import functools
 import math
 import zlib
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 from mgpu.engine.store import Slot
 
-_ROWS = 1024
-"""Tables are drawn in bands of this many rows, so that no rank makes a whole one."""
+_BAND = 1 << 18
+_INDEPENDENT = (keras.initializers.RandomNormal, keras.initializers.RandomUniform, keras.initializers.Zeros)
+
+
+def draw_shape(weight: keras.Variable) -> tuple[int, ...]:
+    """What is drawn at once. Independent elements come in bands, so that no rank makes a whole table."""
+    # Keras keeps the initializer in this attribute while a variable has no storage.
+    banded = isinstance(weight._initializer, _INDEPENDENT) and math.prod(weight.shape) > _BAND
+    return (_BAND,) if banded else tuple(weight.shape)
 
 
 class Initial:
@@ -20,20 +29,17 @@ class Initial:
 
     def read(self, slot: Slot, start: int, into: np.ndarray) -> None:
         self._slots[slot.weight.path] = slot
-        size = math.prod(self._shape(slot))
+        size = math.prod(draw_shape(slot.weight))
         for band in range(start // size, (start + len(into) - 1) // size + 1):
             low, high = max(start, band * size), min(start + len(into), (band + 1) * size)
             into[low - start : high - start] = self._band(slot.weight.path, band)[low - band * size : high - band * size]
 
-    @staticmethod
-    def _shape(slot: Slot) -> tuple[int, ...]:
-        return (_ROWS, *slot.weight.shape[1:]) if slot.by_rows else tuple(slot.weight.shape)
-
     def _draw(self, path: str, band: int) -> np.ndarray:
         slot = self._slots[path]
-        initializer = slot.weight._initializer  # Keras keeps it here while a variable has no storage.
+        initializer = slot.weight._initializer
         config = initializer.get_config()
         if "seed" in config:
             seed = zlib.crc32(f"{self._seed} {path} {band}".encode()) >> 1
             initializer = initializer.from_config(config | {"seed": seed})
-        return np.ravel(initializer(self._shape(slot), dtype="float32"))
+        with tf.device("CPU:0"):
+            return np.ravel(initializer(draw_shape(slot.weight), dtype="float32"))

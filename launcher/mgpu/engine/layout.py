@@ -60,6 +60,8 @@ class Cost(NamedTuple):
 
 
 class Plan(BaseModel):
+    """All that the engine needs to know of the planner's choice."""
+
     layout: Layout
     precision: Precision
     xla: Xla

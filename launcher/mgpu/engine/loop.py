@@ -31,6 +31,12 @@ class Loop:
         self._metrics: Metrics | None = None
         self._mark = (time.perf_counter(), self._world.waited)
         self._saved_at = time.monotonic()
+        self._started = False
+
+    @property
+    def rescuable(self) -> bool:
+        """Whether there is progress to save, and the state is that of a whole step."""
+        return self._started and self._trainer.intact and self._trainer.progress.step > 0
 
     def restore(self) -> None:
         trainer = self._trainer
@@ -53,7 +59,7 @@ class Loop:
         if self._world.rank == 0:
             self._metrics = Metrics(self._run, progress)
         self._report("training", step=progress.step, last=last)
-        stopped = save = False
+        self._started, stopped, save = True, False, False
         try:
             while True:
                 improved = not stopped and self._validate_if_due()

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from mgpu.comm.buffers import after, view, write
+from mgpu.comm.buffers import view, write
 from mgpu.comm.world import World
 from mgpu.engine.layout import PIECE, SLOTS
 from mgpu.engine.store import Bucket, Slot, Store
-from mgpu.layers.tracing import Options, kernel, tracing
 
 WEIGHTS = "weights"
 Reader = Callable[[Slot, int, np.ndarray], None]
@@ -52,20 +51,20 @@ class Optimizer:
     def __init__(self, name: str, store: Store, world: World, fuse: bool) -> None:
         self.kinds = (WEIGHTS, *SLOTS[name])
         self._name, self._world = name, world
-        self._options = Options(fuse=fuse)
         self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
-        traced = functools.partial(tf.function, autograph=False)
-        self._updates = {bucket: traced(functools.partial(self._update, bucket)) for bucket in store.buckets}
-        self.squared_norm = traced(self._squared_norm)
-        """Of this rank's parts of the gradient, which no other rank counts."""
-        self.clear = traced(self._clear)
-        """Zeroes the gradients."""
+        compiled = functools.partial(tf.function, jit_compile=fuse, autograph=False, reduce_retracing=True)
+        self._update, self._squares = compiled(_update), compiled(_squares)
+        self._gradients = [
+            view(bucket.gradients, first, min(PIECE, bucket.size - first))
+            for bucket in store.buckets
+            for first in range(0, bucket.size, PIECE)
+        ]
 
     def _cut(self, bucket: Bucket) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
         for first in range(bucket.first, bucket.first + bucket.share, PIECE):
             count = min(PIECE, bucket.first + bucket.share - first)
-            state = {kind: tf.Variable(tf.zeros([count]), trainable=False) for kind in kinds}
+            state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
             yield _Piece(first, view(bucket.weights, first, count), view(bucket.gradients, first, count), state)
 
     def load(self, kind: str, read: Reader) -> None:
@@ -95,33 +94,19 @@ class Optimizer:
         if self._name == "adam":
             rate *= math.sqrt(1 - _BETA2**number) / (1 - _BETA1**number)
         arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
-        for bucket, update in self._updates.items():
-            update(*arguments)
+        for bucket, pieces in self._pieces.items():
+            for piece in pieces:
+                write(piece.weights, self._update(piece.weights, piece.gradients, piece.state, *arguments))
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self.clear()
         self._world.finish()
 
-    def _update(self, bucket: Bucket, scale: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-        done: list[tf.Tensor] = []
-        for piece in self._pieces[bucket]:
-            with tf.control_dependencies(done), tracing(self._options):
-                done = [write(piece.weights, kernel(_update)(piece.weights, piece.gradients, piece.state, scale, rate))]
-        return after(done)
+    def squared_norm(self) -> float:
+        """Of this rank's parts of the gradient, which no other rank counts."""
+        return float(tf.reduce_sum([self._squares(p.gradients) for pieces in self._pieces.values() for p in pieces]))
 
-    def _squared_norm(self) -> tf.Tensor:
-        total = tf.zeros([], tf.float64)
-        for piece in (piece for pieces in self._pieces.values() for piece in pieces):
-            with tf.control_dependencies([total]), tracing(self._options):
-                total += kernel(_squares)(piece.gradients)
-        return total
-
-    def _clear(self) -> tf.Tensor:
-        nothing = tf.zeros([min(PIECE, max((bucket.size for bucket in self._pieces), default=0))])
-        writes = []
-        for bucket in self._pieces:
-            for first in range(0, bucket.size, PIECE):
-                count = min(PIECE, bucket.size - first)
-                with tf.init_scope():
-                    target = view(bucket.gradients, first, count)
-                writes.append(write(target, nothing[:count]))
-        return after(writes)
+    def clear(self) -> None:
+        """Zeroes the gradients."""
+        nothing = tf.zeros([max(map(len, self._gradients), default=0)])
+        for part in self._gradients:
+            write(part, tf.slice(nothing, [0], part.shape))

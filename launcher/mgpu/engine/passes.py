@@ -70,8 +70,11 @@ class BlockPasses:
             if part is not self._parts[-1]:
                 return results
             found = dict(zip(_names(part.fetches), results, strict=True))
-            pairs = zip(self._block.layer.weights, self._trace.d_weights, strict=True)
-            return [after([add(self._store.gradient(w), found[d.name]) for w, d in pairs if d is not None])]
+            for weight, d in zip(self._block.layer.weights, self._trace.d_weights, strict=True):
+                if d is not None:
+                    with tf.control_dependencies(results):
+                        results = [add(self._store.gradient(weight), found[d.name])]
+            return [after(results)]
 
         return tf.function(run, [tf.TensorSpec(x.shape, x.dtype) for x in part.feeds], autograph=False)
 

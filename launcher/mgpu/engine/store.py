@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from mgpu.comm.buffers import ALIGNMENT, view, zeros
+from mgpu.comm import ALIGNMENT
+from mgpu.comm.buffers import view, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain, weights_of
 from mgpu.engine.layout import Plan
@@ -29,7 +30,6 @@ class Slot:
     """Elements `start` to `start + count` of a weight, flattened, lie at `offset` in its bucket."""
 
     weight: keras.Variable
-    by_rows: bool
     start: int
     count: int
     offset: int
@@ -61,7 +61,7 @@ class Store:
         self.groups: set[Ranks] = set()
         """The holders of every bucket, also of those on other ranks."""
         self._places: dict[str, tuple[Bucket, Slot]] = {}
-        for users, by_rows, dtype, weights in _grouped(chain):
+        for users, by_rows, dtype, weights in grouped(chain):
             stages = tuple(sorted({plan.stage_of[user] for user in users}))
             for shard in range(layout.vocab) if by_rows else [None]:
                 holders = layout.holders(stages, shard)
@@ -72,7 +72,7 @@ class Store:
                 for weight in weights:
                     rows = range(weight.shape[0]) if shard is None else layout.rows(weight.shape[0], shard)
                     width = math.prod(weight.shape[1:])
-                    slots.append(Slot(weight, by_rows, rows.start * width, len(rows) * width, offset))
+                    slots.append(Slot(weight, rows.start * width, len(rows) * width, offset))
                     offset += _aligned(slots[-1].count)
                 self.buckets.append(Bucket(slots, users, holders, dtype, rank))
                 self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
@@ -91,7 +91,8 @@ class Store:
             return view(bucket.gradients, slot.offset + start, _aligned(count))
 
 
-def _grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:
+def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:
+    """The buckets of the whole model: their users, whether they are split by rows, their type and weights."""
     users: dict[str, list[str]] = {}
     weights: dict[str, tuple[keras.Variable, bool]] = {}
     for link in chain.links:

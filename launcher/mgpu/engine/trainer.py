@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mgpu.checkpoints import Checkpoints, Progress, TensorFile, tensor_path
 from mgpu.comm.world import World
-from mgpu.data.order import sorted_batches
+from mgpu.data.order import longest, sorted_batches
 from mgpu.engine.chain import Chain
 from mgpu.engine.executor import Executor
 from mgpu.engine.feed import Batch, Feed, ahead
@@ -50,8 +50,7 @@ class Trainer:
         self.executor = Executor(self._chain, self.store, plan, world)
         self.optimizer = Optimizer(self.settings.optimizer, self.store, world, fuse=plan.xla != "none")
         self._splits = [split for split in (training, self.validation) if split is not None]
-        longest = tuple(np.max([split.lengths.max(axis=0) for split in self._splits], axis=0).tolist())
-        splitter = Splitter(plan.layout, self.settings.batch_size, longest, plan.along_time, plan.xla == "blocks")
+        splitter = Splitter(plan.layout, self.settings.batch_size, longest(*self._splits), plan.along_time, plan.xla == "blocks")
         self.feed = Feed(splitter, world.rank, self.settings.seed)
 
     def initialise(self) -> None:
@@ -80,8 +79,8 @@ class Trainer:
 
     def rehearse(self) -> None:
         """Runs the largest batch that the data can produce, leaving the weights as they are."""
-        longest = max(self._splits, key=lambda split: split.lengths[:, -1].max())
-        self.executor.run(self.feed.worst(longest), seed=0.0)
+        source = max(self._splits, key=lambda split: split.lengths[:, -1].max())
+        self.executor.run(self.feed.worst(source), seed=0.0)
         self.optimizer.clear()
         self.world.share(None)
 
@@ -91,7 +90,7 @@ class Trainer:
         scaled = progress.precision == "float16"
         scale = progress.loss_scale.value if scaled else 1.0
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
-        own = self.executor.run(batch, seed=scale / count), float(self.optimizer.squared_norm())
+        own = self.executor.run(batch, seed=scale / count), self.optimizer.squared_norm()
         losses, squares, remarks = zip(*self.world.share((*own, remark())), strict=True)
         loss, norm = sum(losses) / batch.tokens, math.sqrt(sum(squares)) / scale
         rate = learning_rate(settings, progress.step + 1)

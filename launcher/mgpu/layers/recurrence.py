@@ -99,12 +99,13 @@ class _Loop:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
         taps, inputs = Taps(), _at(self.inputs, 0)
         outputs, _ = self._step(taps, inputs, self.state, self.constants)
-        _, _, d_constants, products = self._step_back(inputs, [*self.state, *taps.results], outputs, self.state)
-        self.output_specs = _specs(outputs)
-        self.kept_specs = _specs([*self.state, *taps.results])
-        self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
-        self.multiplied = [index for index, _, _ in products]
-        self.factor_specs = _specs([factor for _, *factors in products for factor in factors])
+        kept = [*self.state, *taps.results]
+        self.output_specs, self.kept_specs = _specs(outputs), _specs(kept)
+        if self.options.training:
+            _, _, d_constants, products = self._step_back(inputs, kept, outputs, self.state)
+            self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
+            self.multiplied = [index for index, _, _ in products]
+            self.factor_specs = _specs([factor for _, *factors in products for factor in factors])
 
     def _time(self, step: tf.Tensor) -> tf.Tensor:
         return self.length - 1 - step if self.reverse else step

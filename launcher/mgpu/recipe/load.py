@@ -37,7 +37,10 @@ class Recipe:
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    sections = _read(path, ())
+    return overridden(_read(path, ()), overrides)
+
+
+def overridden(sections: Sections, overrides: Sequence[str]) -> Recipe:
     for override in overrides:
         key, equals, text = override.partition("=")
         section, dot, name = key.strip().partition(".")

@@ -98,6 +98,12 @@ class LstmLm(Task):
         path = folder / f"{split}.ids"
         return Windows(map_ids(path), self.data.seq_length) if path.exists() else None
 
+    def shorter(self, length: int) -> str | None:
+        return f"data.seq_length={length}"
+
+    def economies(self) -> list[str]:
+        return [] if self.model.tie_embeddings else ["model.tie_embeddings=true"]
+
     def network(self, folder: Path) -> Network:
         from mgpu.layers.lstm import Lstm
         from mgpu.layers.vocabulary import Softmax, Table

@@ -1,6 +1,7 @@
 """A synthetic corpus: numbers and dates, spelled out in English and German."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
@@ -31,24 +32,30 @@ def _german(n: int, last: bool = True) -> list[str]:
     return ["eins" if n == 1 and last else _EINER[n]] if n else []
 
 
-def _pair(chance: random.Random) -> tuple[list[str], list[str]]:
-    def below(limit: int) -> int:
-        return int(chance.random() * limit)  # Only random() is promised to be stable across Pythons.
-
+def _phrase(below: Callable[[int], int]) -> tuple[list[str], list[str]]:
     if below(5):
         number = 1 + below(10 ** (3 + below(4)) - 1)
         return _english(number), _german(number)
     month, year = below(12), 1000 + below(1500)
-    return (
-        ["in", _MONTHS.split()[month], *_english(year)],
-        ["im", _MONATE.split()[month], *_german(year)],
-    )
+    return ["in", _MONTHS.split()[month], *_english(year)], ["im", _MONATE.split()[month], *_german(year)]
 
 
-def write(folder: Path) -> dict[str, tuple[Path, Path]]:
+def _pair(below: Callable[[int], int], maxlen: int) -> tuple[str, str]:
+    """One phrase, and more while they fit in a random length. No translation is shorter than its source."""
+    length, (english, german) = 1 + below(maxlen), _phrase(below)
+    while len(german) + len((more := _phrase(below))[1]) < length:
+        english, german = [*english, ",", *more[0]], [*german, ",", *more[1]]
+    return " ".join(english), " ".join(german)
+
+
+def write(folder: Path, maxlen: int) -> dict[str, tuple[Path, Path]]:
     """Writes the splits, which share no sentence, and returns their files."""
     chance = random.Random(0)
-    pairs = list(dict.fromkeys(tuple(map(" ".join, _pair(chance))) for _ in range(30_000)))
+
+    def below(limit: int) -> int:
+        return int(chance.random() * limit)  # Only random() is promised to be stable across Pythons.
+
+    pairs = list(dict.fromkeys(_pair(below, maxlen) for _ in range(12_000)))
     files = {}
     for split, lines in (("valid", pairs[:200]), ("train", pairs[200:])):
         files[split] = (folder / f"{split}.en", folder / f"{split}.de")

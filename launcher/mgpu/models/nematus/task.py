@@ -27,7 +27,7 @@ class Nematus(Task):
 
     def prepare(self, folder: Path) -> list[str]:
         with tempfile.TemporaryDirectory() as scratch:
-            splits = {"train": self.data.train} if self.data.train else sample.write(Path(scratch))
+            splits = {"train": self.data.train} if self.data.train else sample.write(Path(scratch), self.data.maxlen)
             if self.data.valid:
                 splits["valid"] = self.data.valid
             for files in splits.values():
@@ -56,6 +56,13 @@ class Nematus(Task):
 
         sides = zip(SIDES, self.sizes, strict=True)
         return build(self.model, *(size or Dictionary.read(folder / f"{side}.json").size for side, size in sides))
+
+    def shorter(self, length: int) -> str | None:
+        return f"data.maxlen={length - 1}"
+
+    def economies(self) -> list[str]:
+        ties = ("tie_decoder_embeddings", "tie_encoder_decoder_embeddings")
+        return [f"model.{tie}=true" for tie in ties if not getattr(self.model, tie)]
 
     def samples(self, folder: Path, count: int, predict: Callable[[Fields], np.ndarray]) -> list[str]:
         """Greedy translations of the first validation sentences."""

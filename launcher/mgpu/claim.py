@@ -5,8 +5,9 @@ import sys
 
 from mgpu.errors import InputError
 from mgpu.job import Device
+from mgpu.units import MIB
 
-MIB = 1 << 20
+
 
 
 def environment(device: Device) -> dict[str, str]:
@@ -33,6 +34,8 @@ def claim(device: Device) -> None:
 
     tf.config.threading.set_intra_op_parallelism_threads(len(device.cores))
     tf.config.threading.set_inter_op_parallelism_threads(1)
+    # Grappler takes seconds at start-up and gains nothing here, and it reorders what the planner counted.
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     tf.config.experimental.enable_tensor_float_32_execution(False)
     if device.gpu:
         found = tf.config.list_physical_devices("GPU")

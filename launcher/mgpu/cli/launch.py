@@ -1,0 +1,78 @@
+"""`mgpu launch`: checks everything that can be checked, plans, and runs the ranks until they finish."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from mgpu.cli import plan
+from mgpu.cli.console import prepared, say, say_data
+from mgpu.cli.options import Options
+from mgpu.cli.view import View
+from mgpu.cluster.supervisor import OutOfMemory, Stopped, handling_signals, supervise
+from mgpu.errors import InputError, MgpuError
+from mgpu.files import write_whole
+from mgpu.job import Job
+from mgpu.plan.planner import Planner
+from mgpu.plan.report import Report
+from mgpu.runs import RunFolder
+from mgpu.units import size
+
+_MEMORY_RETRIES = 5
+
+
+def _transport(asked: str, gpus: bool, ranks: int) -> str:
+    own = "nccl" if gpus else "mpi"
+    if asked not in ("auto", own, "horovod"):
+        raise InputError(f"--transport {asked} does not work on {'GPUs' if gpus else 'CPU ranks'}. Use {own}.")
+    if asked == "horovod" and not find_spec("horovod"):
+        raise InputError("Horovod is not installed. Build it with `mgpu doctor --install-horovod`.")
+    if asked != "horovod" and gpus and ranks > 1 and not find_spec("nccl"):
+        raise InputError("NCCL's bindings are missing. Install them with `pip install '.[cuda]'` in mgpu's folder.")
+    return own if asked == "auto" else asked
+
+
+def _stop(number: int, _: object) -> None:
+    raise Stopped(number, ".")
+
+
+@handling_signals(_stop)
+def launch(options: Options, steps: int | None, out: Path | None, transport: str, dry_run: bool) -> None:
+    recipe = options.load()
+    devices, hardware, words = options.devices()
+    transport = _transport(transport, hardware.gpu is not None, len(devices))
+    run = RunFolder(out or Path("runs", Path(options.recipe).stem))
+    data = prepared(recipe)
+    recipe, _ = run.resumed(recipe, data)
+    planner = Planner(recipe, data, hardware)
+    report = plan.make(planner)
+    plan.require_fit(report)
+    say_data(recipe, data)
+    if dry_run:
+        plan.show(report, words)
+        return
+
+    with run.claimed():
+        _, progress = run.resumed(recipe, data)  # Another launch may have used the folder meanwhile.
+        run.record(recipe, data)
+        say(f"Devices: {words}")
+        say(f"Run: {run.path}" + (f", resuming after step {progress.step}" if progress else ""))
+        job = Job(run=run.path, data=data.folder, devices=devices, transport=transport, steps=steps)
+        end = _train(job, planner, report)
+    early = ": validation stopped improving" if end["reason"] == "no improvement" else ""
+    say(f"Finished at step {end['step']}{early}. Checkpoints are in {run.checkpoints.folder}.", "green")
+
+
+def _train(job: Job, planner: Planner, report: Report) -> dict[str, object]:
+    retries = 0
+    while True:
+        say(f"Plan: {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
+        write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
+        try:
+            with View(job.devices) as view:
+                return supervise(job, view.show)
+        except OutOfMemory as error:
+            retries += 1
+            tighter = planner.tighter(report) if retries <= _MEMORY_RETRIES else None
+            if tighter is None:
+                raise MgpuError(f"{error} No leaner plan is left. Give it more memory or more devices.") from None
+            say(f"{error} Going on with a leaner plan and the same mathematics.", "yellow")
+            report = tighter

@@ -1,0 +1,79 @@
+"""The command line. Each command imports its work only when it runs, so that `--help` is instant."""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mgpu.errors import InputError, MgpuError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mgpu")
+def mgpu() -> None:
+    """Train one model on many devices, with the mathematics of one."""
+
+
+def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--gpus", type=click.IntRange(1, 4096), metavar="N", help="Use N GPUs. The default is all that are visible."),
+        click.option("--cpus", type=click.IntRange(1, 4096), metavar="N", help="Use N CPU ranks, which share the cores."),
+        click.option("--memory", metavar="SIZE", help="A hard cap for each device, such as 11GiB."),
+        click.option("--layout", metavar="L", help="Pin any of data=,stages=,vocab=,microbatches=."),
+        click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."),
+        click.argument("recipe"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@mgpu.command()
+@_recipe_options
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop at step N, with a checkpoint.")
+@click.option("--out", type=Path, metavar="RUN", help="The run folder; by default runs/<recipe>. Resumes it.")
+@click.option("--transport", type=click.Choice(["auto", "mpi", "nccl", "horovod"]), default="auto", help="By default nccl on GPUs, else mpi.")
+@click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without training.")
+def launch(steps: int | None, out: Path | None, transport: str, dry_run: bool, **options: Any) -> None:
+    """Train RECIPE, a YAML file or the name of a shipped recipe."""
+    from mgpu.cli.launch import launch
+    from mgpu.cli.options import Options
+
+    launch(Options(**options), steps, out, transport, dry_run)
+
+
+@mgpu.command()
+@_recipe_options
+@click.option("--instance", metavar="NAME", help="Plan for a machine such as p4d.24xlarge, or one in a YAML file.")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def plan(instance: str | None, as_json: bool, **options: Any) -> None:
+    """Show whether and how RECIPE fits, and how fast it will run."""
+    from mgpu.cli.options import Options
+    from mgpu.cli.plan import plan
+
+    plan(Options(**options), instance, as_json)
+
+
+@mgpu.command()
+@click.option("--install-horovod", is_flag=True, help="Build Horovod from source for this TensorFlow.")
+def doctor(install_horovod: bool) -> None:
+    """Show the devices and transports that mgpu can use here."""
+    from mgpu.cli.doctor import doctor
+
+    doctor(install_horovod)
+
+
+def main() -> None:
+    try:
+        sys.exit(mgpu(prog_name="mgpu", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except (MgpuError, OSError) as error:
+        click.echo(f"mgpu: {error}", err=True)
+        sys.exit(getattr(error, "exit_status", InputError.exit_status))

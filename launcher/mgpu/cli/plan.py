@@ -1,0 +1,123 @@
+"""`mgpu plan`, and how a plan is shown."""
+
+from dataclasses import asdict, replace
+
+from rich.table import Table
+from rich.text import Text
+
+from mgpu.cli.console import messages, prepared, results, say_data
+from mgpu.cli.options import Options
+from mgpu.cluster.devices import visible_gpus
+from mgpu.errors import InputError
+from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
+from mgpu.plan.memory import Memory
+from mgpu.plan.planner import Planner
+from mgpu.plan.report import Report
+from mgpu.units import size
+
+_BAR_WIDTH = 24
+_PARTS = {
+    "weights": ("W", "blue"),
+    "gradients": ("G", "cyan"),
+    "optimizer": ("O", "magenta"),
+    "activations": ("A", "green"),
+    "buffers": ("B", "yellow"),
+}
+
+
+def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
+    if instance and options.cpus:
+        raise InputError("--instance and --cpus exclude each other. Give one of them.")
+    absent = options.gpus and options.gpus > len(visible_gpus())
+    if not instance and not absent:
+        return options.devices()[1:]
+    if not instance and not options.memory:
+        raise InputError(f"There are not {options.gpus} GPUs here. To plan for them, add --memory SIZE or use --instance.")
+    machine = find_instance(instance) if instance else nearest_instance("", bfloat16=True)
+    hardware = of_instance(machine)
+    hardware = replace(hardware, count=options.gpus or hardware.count, memory=options.cap or hardware.memory)
+    words = f"{instance}, {hardware.count} x {machine.gpu}" if instance else f"{hardware.count} GPUs, taken to be {machine.gpu}"
+    return hardware, words
+
+
+def make(planner: Planner) -> Report:
+    with messages.status("Planning"):
+        return planner.plan()
+
+
+def plan(options: Options, instance: str | None, as_json: bool) -> None:
+    recipe = options.load()
+    hardware, words = _hardware(options, instance)
+    data = prepared(recipe)
+    report = make(Planner(recipe, data, hardware))
+    say_data(recipe, data)
+    if as_json:
+        print(report.model_dump_json(indent=1))
+    elif report.fits:
+        show(report, words)
+    require_fit(report)
+
+
+def require_fit(report: Report) -> None:
+    if not report.fits:
+        lines = [
+            f"This does not fit in {size(report.memory_limit)} a device. "
+            f"The leanest plan, {report.layout}, needs {size(report.needed_bytes)}. Its largest parts:",
+            *(f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}" for tensor in report.largest),
+            "It fits with any one of these:",
+            *(f"  {remedy}" for remedy in report.remedies),
+        ]
+        raise InputError("\n".join(lines))
+
+
+def summary(report: Report) -> str:
+    recomputed = [name for name, way in report.recompute.items() if way != "none"]
+    return ", ".join(
+        [
+            f"{report.layout}{' along time' * report.along_time}",
+            report.precision,
+            f"loss in chunks of {report.loss_chunk}",
+            *([f"recomputing {', '.join(recomputed)}"] if recomputed else []),
+        ]
+    )
+
+
+def _bar(memory: Memory, limit: int) -> Text:
+    bar, total = Text(), 0
+    for part, count in asdict(memory).items():
+        total += count
+        letter, colour = _PARTS[part]
+        bar.append(letter * (max(round(_BAR_WIDTH * total / limit) - len(bar), 1)), colour)
+    return bar.append("." * (_BAR_WIDTH - len(bar)), "dim")
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=None, pad_edge=False, header_style="bold")
+
+
+def show(report: Report, words: str) -> None:
+    layout = report.layout
+    results.print(f"{report.parameters:,} parameters on {words}, {size(report.memory_limit)} each", soft_wrap=True)
+    results.print(f"Plan: {summary(report)}", style="bold", soft_wrap=True)
+    gain = f", {report.gain:.1f}x one device" if layout.ranks > 1 else ""
+    source = " (time and memory are extrapolated, not measured)" * report.extrapolated
+    results.print(f"Step: {report.step_seconds:.3g} s{gain}{source}\n", soft_wrap=True)
+
+    for stage, memory in enumerate(report.stage_memory):
+        first, blocks = stage * layout.data, [name for name, own in report.stage_of.items() if own == stage]
+        title = f"Device {first}" if layout.data == 1 else f"Devices {first}-{first + layout.data - 1}"
+        shards = f"; each has 1/{layout.vocab} of every table" if layout.vocab > 1 else ""
+        results.print(Text.assemble((title, "bold"), f": {', '.join(blocks)}{shards}"))
+        results.print(Text.assemble("  ", _bar(memory, report.memory_limit), f" {size(memory.peak)}"))
+        parts = [Text(f"{part} {size(count)}", _PARTS[part][1]) for part, count in asdict(memory).items()]
+        results.print(Text.assemble("  ", Text(", ").join(parts)), soft_wrap=True)
+
+    largest, others = _table("Largest, before any split", "", ""), _table("Runners-up", "")
+    for tensor in report.largest:
+        largest.add_row(tensor.name, size(tensor.bytes), tensor.description)
+    for other in report.runners_up:
+        others.add_row(str(other.layout), other.reason)
+    for section in (largest if largest.rows else "", others if others.rows else "", " ".join(report.notes)):
+        if section:
+            results.print()
+            results.print(section)

@@ -1,0 +1,72 @@
+"""What the user sees of a run: one live panel on a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+
+from mgpu.cli.console import messages, results, say
+from mgpu.job import Device
+from mgpu.units import size
+
+_LINE_SECONDS = 5
+"""Between plain lines."""
+
+
+class View:
+    def __init__(self, devices: list[Device]) -> None:
+        self._devices = devices
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._last, self._printed = 0, -float("inf")
+        self._panel: RenderableType = Spinner("dots", "Building the model and trying the largest batch")
+        self._live = Live(console=messages, get_renderable=lambda: self._panel, redirect_stdout=results.is_terminal)
+
+    def __enter__(self) -> Self:
+        if messages.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._recent:
+            self._panel = ""
+        self._live.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        match event["kind"]:
+            case "training":
+                self._last = event["last"]
+            case "validation":
+                say(f"step {event['step']}  validation loss {event['valid_loss']:.4f}{'  best' * event['best']}")
+            case "sample":
+                results.print(event["text"], soft_wrap=True)
+            case "step":
+                self._recent.append(event)
+                if messages.is_terminal:
+                    self._panel = Group(self._line(), self._table())
+                elif time.monotonic() - self._printed > _LINE_SECONDS or event["step"] == self._last:
+                    self._printed = time.monotonic()
+                    say(f"{self._line()}  memory {size(max(event['peak_bytes']))}  busy {min(event['busy']):.0%}")
+
+    def _line(self) -> str:
+        event = self._recent[-1]
+        tokens, seconds = (sum(one[key] for one in self._recent) for key in ("tokens", "seconds"))
+        left = timedelta(seconds=round((self._last - event["step"]) * seconds / len(self._recent)))
+        return f"step {event['step']}/{self._last}  loss {event['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+
+    def _table(self) -> Table:
+        table = Table("device", "memory", "", "busy", box=None, pad_edge=False, header_style="dim")
+        for rank, (device, peak) in enumerate(zip(self._devices, self._recent[-1]["peak_bytes"], strict=True)):
+            busy = sum(event["busy"][rank] for event in self._recent) / len(self._recent)
+            table.add_row(
+                f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}",
+                ProgressBar(device.memory, peak, width=20),
+                f"{size(peak)} of {size(device.memory)}",
+                f"{busy:.0%}",
+            )
+        return table

@@ -1,0 +1,115 @@
+"""Finding this machine's GPUs and cores, and sharing them among ranks."""
+
+import csv
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from mgpu.errors import InputError
+from mgpu.job import GPU_RESERVE, Device
+from mgpu.units import GIB, MIB, size
+
+_RANK_OVERHEAD = 3 * GIB // 4
+"""Host memory that a rank uses outside the allocator."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str
+    """As CUDA_VISIBLE_DEVICES names it."""
+    uuid: str
+    name: str
+    free: int
+    """Bytes that no other program holds."""
+    capability: float
+
+
+def _nvidia_smi(*arguments: str) -> list[str]:
+    program = shutil.which("nvidia-smi")
+    result = subprocess.run([program, *arguments], capture_output=True, text=True) if program else None
+    return result.stdout.splitlines() if result and result.returncode == 0 else []
+
+
+def _installed() -> list[Gpu]:
+    """Whole GPUs by index, then their MIG slices."""
+    gpus = []
+    query = "--query-gpu=index,uuid,name,memory.free,compute_cap"
+    rows = csv.reader(_nvidia_smi(query, "--format=csv,noheader,nounits"), skipinitialspace=True)
+    for index, uuid, name, free, capability in rows:
+        # A GPU in MIG mode, or one that shares the host's memory, reports no figure.
+        memory = int(free) * MIB if free.isdecimal() else psutil.virtual_memory().available
+        gpus.append(Gpu(index, uuid, name, memory, float(capability)))
+    parent = 0
+    for line in _nvidia_smi("-L") if gpus else []:
+        if whole := re.match(r"GPU (\d+):", line):
+            parent = int(whole[1])
+        elif part := re.search(r"MIG \S*?(\d+)gb.*UUID: (MIG-[^)]+)", line):
+            gpus.append(replace(gpus[parent], id=part[2], uuid=part[2], free=int(part[1]) * 10**9))
+    return gpus
+
+
+def visible_gpus() -> list[Gpu]:
+    installed = _installed()
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return [gpu for gpu in installed if not gpu.id.startswith("MIG-")]
+    visible: list[Gpu] = []
+    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        matches = [gpu for gpu in installed if entry == gpu.id or (len(entry) > 4 and gpu.uuid.startswith(entry))]
+        if len(matches) != 1:  # CUDA, too, stops at the first entry that names no device.
+            break
+        if any(gpu.uuid == matches[0].uuid for gpu in visible):
+            raise InputError(f"CUDA_VISIBLE_DEVICES names the GPU {entry} twice. List each one once.")
+        visible.append(replace(matches[0], id=entry))
+    return visible
+
+
+def take_gpus(count: int) -> list[Gpu]:
+    found = visible_gpus()
+    if count > len(found):
+        limit = os.environ.get("CUDA_VISIBLE_DEVICES")
+        where = "" if limit is None else f" in CUDA_VISIBLE_DEVICES={limit}"
+        names = f" ({', '.join(gpu.name for gpu in found)}). Use --gpus {len(found)}, or rehearse" if found else ". Run"
+        raise InputError(
+            f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} on the CPU with --cpus {count}."
+        )
+    if count > 1 and any(gpu.uuid.startswith("MIG-") for gpu in found[:count]):
+        raise InputError("NCCL cannot connect MIG slices. Use --gpus 1, or whole GPUs.")
+    return found[:count]
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def cpu_has_bfloat16() -> bool:
+    return re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()) is not None
+
+
+def _core_shares(count: int) -> list[list[int]]:
+    available = cores()
+    each = len(available) // count
+    return [available[rank * each : (rank + 1) * each] or [available[rank % len(available)]] for rank in range(count)]
+
+
+def gpu_devices(gpus: list[Gpu], cap: int | None) -> list[Device]:
+    tightest = min(gpus, key=lambda gpu: gpu.free)
+    usable = (tightest.free - GPU_RESERVE) // (64 * MIB) * 64 * MIB
+    if usable <= 0:
+        raise InputError(
+            f"GPU {tightest.id} has only {size(tightest.free)} free. End the programs that hold it, "
+            "or choose other GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    shares = _core_shares(len(gpus))
+    return [Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id) for gpu, share in zip(gpus, shares, strict=True)]
+
+
+def cpu_devices(count: int, cap: int | None) -> list[Device]:
+    """Without a cap, ranks share the memory that is available, rounded down so that plans can be cached."""
+    share = max(psutil.virtual_memory().available // count - _RANK_OVERHEAD, 256 * MIB)
+    step = 1 << (share.bit_length() - 3)
+    return [Device(memory=cap or share // step * step, cores=own) for own in _core_shares(count)]

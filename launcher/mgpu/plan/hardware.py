@@ -1,0 +1,94 @@
+"""The devices that a plan is for, and the table of GPU machines."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, ValidationError
+
+from mgpu.errors import InputError, near_miss
+from mgpu.job import GPU_RESERVE
+from mgpu.plan.profile import Rates
+from mgpu.recipe.load import parse_yaml
+from mgpu.recipe.settings import Count, Positive, Precision, Settings
+from mgpu.units import parse_size
+
+Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
+
+# Assumed, not measured: what a GPU's published peaks shrink to, and what each launch costs.
+_ATTAINED = 0.6
+_CALL_SECONDS, _LAUNCH_SECONDS, _TRANSFER_SECONDS = 2e-4, 6e-6, 1.5e-4
+_OPERATIONS_PER_LAUNCH = 10
+
+
+class Instance(Settings):
+    gpus: Count
+    gpu: str
+    memory: Size
+    usable: Size | None = None
+    """What TensorFlow can allocate, where that is known."""
+    tflops: tuple[Positive, Positive | None, Positive | None]
+    memory_gbps: Positive
+    link_gbps: Positive
+    note: str = ""
+
+    def rates(self, precision: Precision) -> Rates:
+        peaks = dict(zip(("float32", "float16", "bfloat16"), self.tflops, strict=True))
+        byte, itemsize = 1e-9 / (_ATTAINED * self.memory_gbps), 4 if precision == "float32" else 2
+        return Rates(
+            calls=_CALL_SECONDS,
+            operations=_LAUNCH_SECONDS / _OPERATIONS_PER_LAUNCH,
+            kernels=2 * _LAUNCH_SECONDS,
+            flops=1e-12 / (_ATTAINED * (peaks[precision] or self.tflops[0])),
+            matrix_elements=byte * itemsize,
+            kernel_elements=byte * itemsize,
+            bytes=byte / 2,
+            transfers=_TRANSFER_SECONDS,
+            transfer_bytes=1e-9 / (_ATTAINED * self.link_gbps),
+        )
+
+
+@dataclass(frozen=True)
+class Hardware:
+    count: int
+    memory: int
+    """For the allocator of each device."""
+    bfloat16: bool
+    """Whether it has instructions for it."""
+    gpu: Instance | None = None
+    """Where its speed is extrapolated from. None for this machine's processor, which is timed."""
+    cores: tuple[int, ...] = ()
+    """All that CPU ranks share."""
+
+
+@functools.cache
+def instances() -> dict[str, Instance]:
+    path = Path(__file__).with_name("instances.yaml")
+    return {name: Instance(**entry) for name, entry in parse_yaml(path.read_bytes(), path).items()}
+
+
+def find_instance(name: str) -> Instance:
+    """One from the table, or from the user's file of that name."""
+    if Path(name).is_file():
+        try:
+            return Instance.model_validate(parse_yaml(Path(name).read_bytes(), name))
+        except ValidationError as error:
+            mistakes = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise InputError(f"{name} does not describe an instance. {'; '.join(mistakes)}.") from None
+    if name not in instances():
+        raise InputError(f"Unknown instance {name}. {near_miss(name, instances())} Or give a YAML file.")
+    return instances()[name]
+
+
+def of_instance(instance: Instance) -> Hardware:
+    memory = instance.usable or instance.memory - GPU_RESERVE
+    return Hardware(instance.gpus, memory, instance.tflops[2] is not None, instance)
+
+
+def nearest_instance(gpu_name: str, bfloat16: bool) -> Instance:
+    """The table's machine with that GPU, else one of the same generation."""
+    words = re.split(r"\W+", gpu_name)
+    named = [instance for instance in instances().values() if instance.gpu in words]
+    return named[-1] if named else instances()["p4d.24xlarge" if bfloat16 else "p3.16xlarge"]

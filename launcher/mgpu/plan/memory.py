@@ -1,0 +1,162 @@
+"""A stage's peak memory on the worst batch, by following its program."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mgpu.comm import ALIGNMENT
+from mgpu.engine.layout import PIECE
+from mgpu.engine.schedule import Instruction
+from mgpu.engine.split import ceil_div, chunk_size
+from mgpu.plan.problem import Choice
+from mgpu.plan.profile import LinkProfile, gradient_name, monomials
+
+_ROUNDING = 1.12
+"""The allocator hands out a free block whole if it is less than twice the size asked for."""
+_SMALL_CHANGE = 1 << 20
+_HOLES = 0.08
+"""The share of short-lived memory that is free, but in pieces too small to use."""
+_DRAW_COPIES = 6
+"""Of a weight while it is drawn, for an orthogonal matrix."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    """Stored for the backward pass."""
+    buffers: int
+    """Working space."""
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def peak(self) -> int:
+        return self.state + self.activations + self.buffers
+
+    @property
+    def needed(self) -> int:
+        """The smallest cap that this should run in."""
+        return self.peak + int(_HOLES * (self.activations + self.buffers))
+
+
+class Effect(NamedTuple):
+    """What one action does to the memory of its micro-batch."""
+
+    peak: float
+    after: float
+
+
+def state(choice: Choice, stage: int) -> tuple[int, int, int]:
+    weights = gradients = optimizer = 0.0
+    for bucket, elements, holders in choice.buckets(stage):
+        width = max(shape[-1] for shape in bucket.weights.values()) if bucket.by_rows else 0
+        elements += width + ALIGNMENT * (len(bucket.weights) + holders)
+        weights += elements * bucket.itemsize
+        gradients += elements * 4
+        optimizer += elements / holders * 4 * (choice.problem.slots + (bucket.itemsize < 4))
+    return int(weights), int(gradients), int(optimizer)
+
+
+def worst_shape(choice: Choice) -> np.ndarray:
+    pieces = choice.layout.microbatches if choice.along_time else 1
+    return monomials([choice.splitter.worst_rows, *(ceil_div(n, pieces) for n in choice.problem.longest)])
+
+
+def logits(choice: Choice, loss: LinkProfile, shape: np.ndarray) -> tuple[int, int]:
+    """Tokens and words. A batch with fewer tokens than the worst can have larger chunks."""
+    tokens = round(shape @ loss.ids) * choice.layout.vocab
+    return chunk_size(min(tokens, choice.loss_chunk), choice.loss_chunk), ceil_div(loss.table[0], choice.layout.vocab)
+
+
+def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> list[float]:
+    """The scratch memory of `engine.lookup` and `engine.loss`, for each pass."""
+    itemsize, shards, width = choice.problem.itemsize, choice.layout.vocab, link.table[1]
+    vectors = shape @ link.ids * shards * width
+    if link.kind == "lookup":
+        return [8 * vectors, 0, (8 + (itemsize if shards > 1 else 0)) * vectors]
+    tokens, words = logits(choice, link, shape)
+    tile = min(choice.problem.loss_tile, words)
+    earlier = max(vectors - tokens * width, 0)
+    per_tile = tile * (tokens * (4 + itemsize) + width * (4 + itemsize) + 8)
+    chunk = tokens * (words * itemsize + width * (8 + 2 * itemsize)) + per_tile
+    return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
+
+
+class _Walk:
+    """Follows one micro-batch through a stage, as the executor does."""
+
+    def __init__(self, choice: Choice, stage: int) -> None:
+        self._choice, self._span, self._shape = choice, choice.spans[stage], worst_shape(choice)
+        self._sizes = {name: self._shape @ size for name, size in choice.problem.profile.tensors.items()}
+        self._sizes |= {gradient_name(name): size for name, size in self._sizes.items()}
+        self._flowing: set[str] = set()
+        self._pinned: dict[int, list[str]] = {}
+        self._held: dict[int, float] = {}
+
+    def size(self, names: set[str]) -> float:
+        return sum(self._sizes[name] for name in names)
+
+    def _now(self) -> float:
+        return sum(self._held.values()) + self.size(self._flowing.union(*self._pinned.values()))
+
+    def _pass(self, index: int, number: int) -> float:
+        choice, link = self._choice, self._choice.problem.profile.links[index]
+        before = self._now()
+        if link.kind != "block":
+            kept = link.reads if link.kind == "loss" and number == 0 else link.writes * (number == 1)
+            self._pinned[index] = [*map(gradient_name, kept)]
+            return before + _vocabulary_peaks(choice, link, self._shape)[number]
+        profile = choice.passes(index)[number]
+        self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
+        extra = (profile.peaks @ self._shape).max()
+        if number == 2:  # Each gradient is widened before it is added.
+            buckets = [b for b in choice.problem.profile.buckets if link.name in b.users and b.itemsize < 4]
+            extra += 4 * max((np.prod(shape) for b in buckets for shape in b.weights.values()), default=0)
+        return before + extra
+
+    def forward(self) -> Effect:
+        peak = 0.0
+        for index in self._span:
+            self._flowing = self._choice.crossing(index)
+            peak = max(peak, self._pass(index, 0))
+        self._flowing = set()
+        return Effect(peak, self._now())
+
+    def backward(self, numbers: list[int]) -> Effect:
+        peak = 0.0
+        for index in reversed(self._span):
+            for number in numbers:
+                if 1 in numbers:
+                    self._flowing = set(map(gradient_name, self._choice.crossing(index + (number == 1))))
+                peak = max(peak, self._pass(index, number))
+        self._flowing = set()
+        return Effect(peak, self._now())
+
+
+def estimate(choice: Choice, stage: int, program: list[Instruction]) -> Memory:
+    split, joined = _Walk(choice, stage), _Walk(choice, stage)
+    joined.forward()
+    effects = {"forward": split.forward(), "backward": split.backward([1]), "weights": split.backward([2])}
+    effects["backward+weights"] = joined.backward([1, 2])
+    held: Counter[int] = Counter()
+    peak = stored = 0.0
+    for action, micro, _ in program:
+        if action in effects:
+            peak = max(peak, held.total() - held[micro] + effects[action].peak)
+            held[micro] = int(effects[action].after)
+            stored = max(stored, held.total())
+    span = choice.spans[stage]
+    peak += split.size(choice.crossing(span.start)) + split.size(choice.crossing(span.stop))  # In transit.
+
+    buckets = list(choice.buckets(stage))
+    piece = min(PIECE, max((elements for _, elements, _ in buckets), default=0))
+    drawing = 4 * _DRAW_COPIES * max((bucket.drawn for bucket, _, _ in buckets), default=0)
+    peak = _ROUNDING * max(peak, 12 * piece, drawing) + _SMALL_CHANGE
+    return Memory(*state(choice, stage), int(stored), int(peak - stored))

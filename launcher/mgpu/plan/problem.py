@@ -1,0 +1,91 @@
+"""What is being planned, and one candidate way to run it."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mgpu.engine.layout import Layout
+from mgpu.engine.split import Splitter
+from mgpu.plan.profile import BucketProfile, LinkProfile, PassProfile, Profile, Rates
+from mgpu.recipe.settings import Parallel, Precision, Recompute, Xla
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """One batch of the training data."""
+
+    rows: int
+    lengths: tuple[int, ...]
+    tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    profile: Profile
+    rates: Rates
+    devices: int
+    memory: int
+    cores: int | None
+    """That all ranks share, if they are CPU ranks."""
+    precision: Precision
+    xla: Xla
+    slots: int
+    """The optimizer's numbers for each weight."""
+    batch_size: int
+    longest: tuple[int, ...]
+    batches: tuple[Sampled, ...]
+    pins: Parallel
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.precision == "float32" else 2
+
+    @property
+    def loss_tile(self) -> int:
+        """Small enough for a processor's cache, or large enough to fill a GPU; and at most 64 tiles."""
+        rows = self.profile.links[-1].table[0]
+        return max(2048 if self.cores else 16384, 1 << (rows // 64).bit_length())
+
+
+@dataclass(frozen=True)
+class Choice:
+    problem: Problem
+    layout: Layout
+    along_time: bool
+    starts: tuple[int, ...]
+    """The index of each stage's first link."""
+    recompute: tuple[Recompute, ...]
+    """For each link."""
+    loss_chunk: int
+
+    @functools.cached_property
+    def splitter(self) -> Splitter:
+        problem = self.problem
+        return Splitter(self.layout, problem.batch_size, problem.longest, self.along_time, problem.xla == "blocks")
+
+    @functools.cached_property
+    def spans(self) -> list[range]:
+        """The links of each stage."""
+        return [range(*ends) for ends in itertools.pairwise([*self.starts, len(self.recompute)])]
+
+    @functools.cached_property
+    def stage_of(self) -> dict[str, int]:
+        return {self.problem.profile.links[i].name: stage for stage, span in enumerate(self.spans) for i in span}
+
+    def passes(self, index: int) -> list[PassProfile]:
+        return self.problem.profile.links[index].passes[self.recompute[index]]
+
+    def crossing(self, index: int) -> set[str]:
+        """The tensors that exist between link `index` and the one before it."""
+        links: list[LinkProfile] = self.problem.profile.links
+        written = {name for link in links[:index] for name in link.writes}
+        return written & {name for link in links[index:] for name in link.reads}
+
+    def buckets(self, stage: int) -> Iterator[tuple[BucketProfile, float, int]]:
+        """Each bucket of the stage, with the elements that a rank holds and the ranks that hold them."""
+        for bucket in self.problem.profile.buckets:
+            stages = {self.stage_of[user] for user in bucket.users}
+            if stage in stages:
+                shards = self.layout.vocab if bucket.by_rows else 1
+                yield bucket, bucket.elements / shards, len(stages) * self.layout.data // shards

@@ -1,0 +1,104 @@
+"""What the planner knows of a model. Free of TensorFlow.
+
+Every quantity is a polynomial in a micro-batch's rows and lengths, kept as its coefficients, so one survey
+of the model answers for any batch.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+
+from mgpu.recipe.settings import Recompute
+
+DEGREES = 3
+"""Each variable occurs to the power 0, 1 or 2."""
+
+Polynomial = list[float]
+
+WORK = ("calls", "operations", "kernels", "flops", "matrix_elements", "kernel_elements", "bytes")
+"""What a pass spends its time on. `Rates` has the seconds for one of each."""
+
+
+def monomials(shape: Sequence[float]) -> np.ndarray:
+    """The vector that evaluates a polynomial at `shape`: rows, then lengths."""
+    return functools.reduce(np.kron, [float(size) ** np.arange(DEGREES) for size in shape])
+
+
+def gradient_name(name: str) -> str:
+    return f"d {name}"
+
+
+class PassProfile(BaseModel):
+    peaks: list[Polynomial]
+    """Bytes that the pass has allocated, at each moment that can be its peak."""
+    held: Polynomial
+    """Bytes that the block keeps afterwards, besides `pinned`."""
+    pinned: list[str]
+    """The named tensors that it keeps alive."""
+    work: list[Polynomial]
+    """One for each entry of WORK."""
+
+
+class LinkProfile(BaseModel):
+    name: str
+    kind: Literal["block", "lookup", "loss"]
+    reads: list[str]
+    """Without the batch's fields."""
+    writes: list[str]
+    passes: dict[Recompute, list[PassProfile]] = {}
+    """Of a block: forward, backward and weights, for each way to recompute that differs."""
+    table: tuple[int, int] = (0, 0)
+    """Of a lookup or loss: its rows and width."""
+    ids: Polynomial = []
+    """Of a lookup or loss: its ids in a micro-batch."""
+
+
+class BucketProfile(BaseModel):
+    users: list[str]
+    by_rows: bool
+    itemsize: int
+    weights: dict[str, tuple[int, ...]]
+    drawn: int
+    """The most elements that are initialised at once."""
+
+    @functools.cached_property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.weights.values()))
+
+
+class Profile(BaseModel):
+    links: list[LinkProfile]
+    buckets: list[BucketProfile]
+    tensors: dict[str, Polynomial]
+    """The bytes of each tensor that links exchange."""
+    causal: bool
+
+    @property
+    def parameters(self) -> int:
+        return sum(bucket.elements for bucket in self.buckets)
+
+
+class Rates(BaseModel):
+    """A device's seconds for one of each kind of work."""
+
+    calls: float
+    """From Python into TensorFlow."""
+    operations: float
+    kernels: float
+    """Launches of a fused kernel."""
+    flops: float
+    matrix_elements: float
+    """Read from the matrix of a product, which is what a product of few rows waits for."""
+    kernel_elements: float
+    bytes: float
+    """Read or written by any other operation."""
+    transfers: float
+    transfer_bytes: float
+
+    @functools.cached_property
+    def vector(self) -> np.ndarray:
+        return np.array([getattr(self, kind) for kind in WORK])

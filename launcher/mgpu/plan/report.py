@@ -1,0 +1,127 @@
+"""A plan with its reasons, as `mgpu plan` shows it and plan.json stores it."""
+
+import math
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from mgpu.engine.layout import Layout, Plan
+from mgpu.plan import memory
+from mgpu.plan.memory import Memory
+from mgpu.plan.search import Estimate, ranked
+from mgpu.recipe.settings import Parallel
+from mgpu.units import size
+
+_UNLIMITED = 1 << 60
+
+
+class Tensor(BaseModel):
+    name: str
+    description: str
+    bytes: int
+
+
+class RunnerUp(BaseModel):
+    layout: Layout
+    reason: str
+
+
+class Report(Plan):
+    fits: bool
+    peak_bytes: list[int]
+    """For each rank."""
+    step_seconds: float
+    memory_limit: int
+    needed_bytes: int
+    """The smallest limit that the planner accepts for this plan."""
+    stage_memory: list[Memory]
+    parameters: int
+    extrapolated: bool
+    """The figures are for hardware that was not measured."""
+    gain: float
+    """Over one such device with unlimited memory."""
+    largest: list[Tensor]
+    runners_up: list[RunnerUp]
+    notes: list[str] = []
+    remedies: list[str] = []
+    """If it does not fit: changes with which it does."""
+
+
+def _largest(estimate: Estimate) -> list[Tensor]:
+    choice, problem = estimate.choice, estimate.choice.problem
+    shape, links = memory.worst_shape(choice), problem.profile.links
+    tokens, words = memory.logits(choice, links[-1], shape)
+    found = [(links[-1].name, f"logits [{tokens}, {words}]", tokens * words * problem.itemsize)]
+    for bucket in problem.profile.buckets:
+        each = 8 + 4 * problem.slots + 2 * (bucket.itemsize < 4)
+        for name, dimensions in bucket.weights.items():
+            found.append((name, f"{list(dimensions)} with its training state", each * math.prod(dimensions)))
+    for index, link in enumerate(links):
+        if link.kind == "block":
+            found.append((link.name, "stored activations", int(shape @ choice.passes(index)[0].held)))
+    found.sort(key=lambda entry: -entry[2])
+    return [Tensor(name=name, description=text, bytes=count) for name, text, count in found[:5]]
+
+
+def _why_lost(loser: Estimate, winner: Estimate) -> str:
+    if not loser.fits:
+        return f"needs {size(loser.needed)} a device"
+    layout, chosen = loser.choice.layout, winner.choice.layout
+    busy = layout.microbatches * sum(map(sum, loser.costs)) / layout.stages / loser.seconds
+    causes = {
+        f"its stages work {busy:.0%} of the time": layout.stages > chosen.stages,
+        "it has to recompute": loser.choice.recompute.count("none") < winner.choice.recompute.count("none"),
+        "it sums whole tables over its copies": layout.data // layout.vocab > chosen.data // chosen.vocab,
+        "it has fewer rows in each product": loser.choice.splitter.worst_rows < winner.choice.splitter.worst_rows,
+        "it exchanges more": True,
+    }
+    return f"{loser.seconds / winner.seconds - 1:.0%} slower: {next(text for text, true in causes.items() if true)}"
+
+
+def _scaling(best: Estimate, gain: float) -> list[str]:
+    """Says so if the batch is too small to keep the devices busy."""
+    problem = best.choice.problem
+    if problem.devices == 1 or gain >= 0.6 * problem.devices or (problem.cores or math.inf) < problem.devices:
+        return []
+    free = replace(problem, pins=Parallel())
+    doubled = tuple(replace(batch, rows=2 * batch.rows, tokens=2 * batch.tokens) for batch in problem.batches)
+    larger = ranked(replace(free, batch_size=2 * problem.batch_size, batches=doubled))[0]
+    fewer = ranked(replace(free, devices=problem.devices // 2))[0]
+    notes = [f"At {problem.batch_size / problem.devices:.3g} examples a device, fixed costs such as latency dominate."]
+    if larger.fits and 2 * best.seconds > 1.15 * larger.seconds:
+        notes.append(
+            f"train.batch_size={2 * problem.batch_size} would process {2 * best.seconds / larger.seconds:.1f}x "
+            "the examples a second, but it changes the training."
+        )
+    if fewer.fits and fewer.seconds < 1.5 * best.seconds:
+        notes.append(f"Half the devices would give {best.seconds / fewer.seconds:.0%} of this speed.")
+    return notes
+
+
+def describe(estimates: list[Estimate]) -> Report:
+    best, choice = estimates[0], estimates[0].choice
+    problem, layout = choice.problem, choice.layout
+    gain = ranked(replace(problem, devices=1, memory=_UNLIMITED, pins=Parallel()))[0].seconds / best.seconds
+    return Report(
+        layout=layout,
+        precision=problem.precision,
+        xla=problem.xla,
+        stage_of=choice.stage_of,
+        recompute={link.name: way for link, way in zip(problem.profile.links, choice.recompute, strict=True)},
+        along_time=choice.along_time,
+        loss_chunk=choice.loss_chunk,
+        loss_tile=problem.loss_tile,
+        costs=list(best.costs),
+        fits=best.fits,
+        peak_bytes=[best.memories[layout.place(rank)[0]].peak for rank in range(layout.ranks)],
+        step_seconds=best.seconds,
+        memory_limit=problem.memory,
+        needed_bytes=best.needed,
+        stage_memory=best.memories,
+        parameters=problem.profile.parameters,
+        extrapolated=problem.cores is None,
+        gain=gain,
+        largest=_largest(best),
+        runners_up=[RunnerUp(layout=other.choice.layout, reason=_why_lost(other, best)) for other in estimates[1:5]],
+        notes=_scaling(best, gain) if best.fits else [],
+    )

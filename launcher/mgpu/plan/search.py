@@ -1,0 +1,131 @@
+"""The search for the fastest way to run that fits in memory."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mgpu.engine import schedule
+from mgpu.engine.layout import Cost, Layout
+from mgpu.plan import layouts, memory, speed
+from mgpu.plan.problem import Choice, Problem
+from mgpu.recipe.settings import Recompute
+
+_CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    choice: Choice
+
+    @functools.cached_property
+    def costs(self) -> tuple[Cost, ...]:
+        return speed.stage_costs(self.choice)
+
+    @functools.cached_property
+    def least_seconds(self) -> float:
+        """A quick lower bound: each stage starts after those before it, and then never idles."""
+        starts = itertools.accumulate((cost.forward for cost in self.costs), initial=0.0)
+        ends = (start + self.choice.layout.microbatches * sum(cost) for start, cost in zip(starts, self.costs, strict=False))
+        return speed.step_seconds(self.choice, max(ends))
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        lines = schedule.timeline(self.costs, self.choice.layout.microbatches, self.choice.along_time)
+        return speed.step_seconds(self.choice, schedule.duration(lines))
+
+    @functools.cached_property
+    def memories(self) -> list[memory.Memory]:
+        """For each stage."""
+        programs = schedule.programs(self.costs, self.choice.layout.microbatches, self.choice.along_time)
+        return [memory.estimate(self.choice, stage, program) for stage, program in enumerate(programs)]
+
+    @property
+    def needed(self) -> int:
+        return max(stage.needed for stage in self.memories)
+
+    @property
+    def fits(self) -> bool:
+        return self.needed <= self.choice.problem.memory
+
+
+def _balanced(weights: np.ndarray, parts: int) -> tuple[int, ...]:
+    """The starts of the `parts` runs whose sums are most even, the largest first of all."""
+    sums = np.concatenate([[0], np.cumsum(weights / weights.sum())])
+    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
+    for _ in range(parts):
+        best = {
+            end: min((score + (sums[end] - sums[i]) ** 8, (*starts, i)) for i, (score, starts) in best.items() if i < end)
+            for end in range(min(best) + 1, len(sums))
+        }
+    return best[len(weights)][1]
+
+
+def _cuts(problem: Problem, layout: Layout) -> set[tuple[int, ...]]:
+    """Cuts that balance time, memory, and blends of the two."""
+    links = problem.profile.links
+    whole = Choice(problem, layout, False, (0,), ("none",) * len(links), _CHUNKS[2])
+    seconds = speed.link_seconds(whole).sum(axis=1)
+    state = np.zeros(len(links))
+    for bucket, elements, holders in whole.buckets(0):
+        state += [elements * (8 + 8 / holders) * (link.name in bucket.users) for link in links]
+    shape = memory.worst_shape(whole)
+    total = state + np.array([shape @ link.passes["none"][0].held if link.passes else 0 for link in links])
+    blends = [seconds, seconds / seconds.sum() + total / total.sum(), total, state + 1]
+    return {_balanced(weights, layout.stages) for weights in blends}
+
+
+def _recomputations(problem: Problem) -> list[tuple[Recompute, ...]]:
+    """Nothing, or the first few blocks, whose activations wait longest, in either way."""
+    links, pin = problem.profile.links, problem.pins.recompute
+
+    def policy(way: Recompute, count: int) -> tuple[Recompute, ...]:
+        return tuple(way if i < count and way in link.passes else "none" for i, link in enumerate(links))
+
+    if pin:
+        return [policy(pin, len(links))]
+    ends = [i + 1 for i, link in enumerate(links) if "time" in link.passes] or [len(links) - 2]
+    counts = {ends[len(ends) // 2 - 1], ends[max(len(ends) - 2, 0)], ends[-1], len(links)}
+    ways: tuple[Recompute, ...] = ("none", "block", "time")
+    return sorted({policy(way, count) for way in ways for count in counts}, key=lambda p: (-p.count("none"), p))
+
+
+def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
+    """Families that differ only in their loss chunk, largest first."""
+    policies, cuts = _recomputations(problem), sorted(_cuts(problem, layout))
+    for (divided, along_time), starts, policy in itertools.product(layouts.with_microbatches(problem, layout), cuts, policies):
+        choice = Choice(problem, divided, along_time, starts, policy, _CHUNKS[0])
+        tokens = memory.logits(choice, problem.profile.links[-1], memory.worst_shape(choice))[0]
+        chunks = [problem.pins.loss_chunk] if problem.pins.loss_chunk else {min(chunk, tokens) for chunk in _CHUNKS}
+        yield [Estimate(replace(choice, loss_chunk=chunk)) for chunk in sorted(chunks, reverse=True)]
+
+
+def best_for(problem: Problem, layout: Layout) -> Estimate:
+    """The fastest estimate that fits, or else the one that needs least memory."""
+    families = sorted(_candidates(problem, layout), key=lambda family: family[0].least_seconds)
+
+    def state(family: list[Estimate]) -> int:
+        return max(sum(memory.state(family[0].choice, stage)) for stage in range(layout.stages))
+
+    best: Estimate | None = None
+    for family in families:
+        if best and family[0].least_seconds >= best.seconds:
+            break
+        if state(family) < problem.memory and family[-1].fits:
+            found = next(estimate for estimate in family if estimate.fits)
+            best = found if best is None or found.seconds < best.seconds else best
+    if best:
+        return best
+    leanest = families[0][-1]
+    for family in sorted(families, key=state):
+        if state(family) < leanest.needed and family[-1].needed < leanest.needed:
+            leanest = family[-1]
+    return leanest
+
+
+def ranked(problem: Problem) -> list[Estimate]:
+    """The best of each allowed layout: those that fit by speed, then the others by their need."""
+    estimates = [best_for(problem, layout) for layout in layouts.allowed(problem)]
+    return sorted(estimates, key=lambda e: (not e.fits, e.seconds if e.fits else e.needed))

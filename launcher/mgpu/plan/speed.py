@@ -1,0 +1,119 @@
+"""The time of a step on the data's typical batches."""
+
+import functools
+
+import numpy as np
+
+from mgpu.engine.layout import PIECE, Cost, Layout
+from mgpu.engine.split import Splitter, bucket, ceil_div, chunk_size
+from mgpu.plan.problem import Choice, Problem
+from mgpu.plan.profile import LinkProfile, monomials
+from mgpu.recipe.settings import Recompute
+
+_CONTENTION = 1.1
+"""CPU ranks slow each other, since they share the cache and the memory bus."""
+_HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0}
+"""The executor's own work around a pass, in calls into TensorFlow."""
+
+
+class Load:
+    """What a rank gets in a mean step under one layout, and the seconds that each link takes over it."""
+
+    def __init__(self, problem: Problem, layout: Layout, along_time: bool) -> None:
+        self._problem, self._layout = problem, layout
+        splitter = Splitter(layout, problem.batch_size, problem.longest, along_time, problem.xla == "blocks")
+        self._micros, self._tokens, shapes = [], [], []
+        for batch in problem.batches:
+            lengths, count = splitter.padded(np.array(batch.lengths)), layout.microbatches
+            if layout.stages == 1 and not along_time:
+                most_rows = (splitter.worst_rows * np.array(problem.longest) // lengths).min()
+                count = min(count, ceil_div(batch.rows, layout.data * int(most_rows)))
+            rows = bucket(ceil_div(batch.rows, layout.data * (1 if along_time else count)))
+            shapes.append(count * monomials([rows, *lengths / (count if along_time else 1)]))
+            self._micros.append(count)
+            self._tokens.append(ceil_div(batch.tokens * layout.vocab, layout.data * count))
+        self.micros, self.shape = float(np.mean(self._micros)), np.mean(shapes, axis=0)
+        self.seconds = functools.cache(self._seconds)
+
+    def _seconds(self, index: int, recompute: Recompute, loss_chunk: int) -> np.ndarray:
+        """Of a link's three passes, over all micro-batches."""
+        problem, rates = self._problem, self._problem.rates
+        link = problem.profile.links[index]
+        overhead = self.micros * rates.calls * _HOST_CALLS[link.kind]
+        if link.kind == "loss":
+            chunks = [count * self._loss(link, n, loss_chunk) for count, n in zip(self._micros, self._tokens, strict=True)]
+            return np.array([overhead + np.mean(chunks), 0, 0])
+        if link.kind == "lookup":
+            vectors = self.shape @ link.ids * link.table[1]
+            seconds = overhead + 24 * vectors * rates.bytes + self._exchange(self.micros, 4 * vectors * self._layout.vocab)
+            return np.array([seconds, 0, seconds])
+        passes = np.array([rates.vector @ np.array(one.work) @ self.shape for one in link.passes[recompute]])
+        weights = sum(b.elements for b in problem.profile.buckets if link.name in b.users)
+        return passes + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
+
+    def _accumulate(self, elements: float) -> float:
+        return elements * (12 + (4 + self._problem.itemsize) * (self._problem.itemsize < 4)) * self._problem.rates.bytes
+
+    def _exchange(self, count: float, whole_bytes: float) -> float:
+        rates, shards = self._problem.rates, self._layout.vocab
+        return (shards > 1) * count * rates.transfers + whole_bytes * (1 - 1 / shards) * rates.transfer_bytes
+
+    def _loss(self, link: LinkProfile, tokens: int, limit: int) -> float:
+        problem, rates = self._problem, self._problem.rates
+        words, width = link.table[0] / self._layout.vocab, link.table[1]
+        size = chunk_size(tokens, limit)
+        chunks, tiles = ceil_div(tokens, size), np.ceil(words / problem.loss_tile)
+        chunk = (
+            size * words * (6 * width * rates.flops + 2 * rates.kernel_elements)
+            + 2 * words * width * rates.matrix_elements
+            + self._accumulate(words * width + tiles * size * width)
+            + tiles * (5 * rates.kernels + 40 * rates.operations)
+            + 5 * rates.calls
+        )
+        moving = 24 * tokens * width * rates.bytes
+        return chunks * chunk + moving + self._exchange(2 + chunks, tokens * width * (4 + problem.itemsize))
+
+
+@functools.lru_cache(1024)
+def load(problem: Problem, layout: Layout, along_time: bool) -> Load:
+    return Load(problem, layout, along_time)
+
+
+def link_seconds(choice: Choice) -> np.ndarray:
+    """[link, pass] over all micro-batches."""
+    seconds = load(choice.problem, choice.layout, choice.along_time).seconds
+    last = len(choice.recompute) - 1
+    return np.array([seconds(i, way, choice.loss_chunk * (i == last)) for i, way in enumerate(choice.recompute)])
+
+
+def stage_costs(choice: Choice) -> tuple[Cost, ...]:
+    """For one of `layout.microbatches`, with the transfers that each pass waits for."""
+    problem, work = choice.problem, load(choice.problem, choice.layout, choice.along_time)
+
+    def transfer(index: int) -> float:
+        size = sum(work.shape @ problem.profile.tensors[name] for name in choice.crossing(index))
+        return size and work.micros * problem.rates.transfers + size * problem.rates.transfer_bytes
+
+    seconds = link_seconds(choice)
+    totals = [seconds[span].sum(axis=0) + np.array([transfer(span.start), transfer(span.stop), 0]) for span in choice.spans]
+    return tuple(Cost(*(total / choice.layout.microbatches).tolist()) for total in totals)
+
+
+def update_seconds(choice: Choice, stage: int) -> float:
+    """Summing the gradients, the update itself, and sharing the new weights."""
+    rates, total = choice.problem.rates, 0.0
+    for profile, elements, holders in choice.buckets(stage):
+        own = elements / holders
+        total += (4 * np.ceil(own / PIECE) + np.ceil(elements / PIECE)) * rates.calls
+        total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
+        total += 2 * (holders > 1) * rates.transfers + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
+    return total
+
+
+def step_seconds(choice: Choice, passes: float) -> float:
+    """A whole step whose schedule takes `passes` seconds."""
+    problem, ranks = choice.problem, choice.layout.ranks
+    seconds = passes + max(update_seconds(choice, stage) for stage in range(choice.layout.stages))
+    if problem.cores and ranks > 1:
+        seconds *= _CONTENTION * max(ranks / problem.cores, 1)
+    return float(seconds)

@@ -1,0 +1,85 @@
+"""The program of each rank: claims its device, trains, and reports how it ended."""
+
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import traceback
+
+from mgpu.claim import claim
+from mgpu.engine.layout import Plan
+from mgpu.errors import InputError, MgpuError
+from mgpu.job import Job, Reporter
+from mgpu.recipe.load import load
+
+
+def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
+    gc.disable()  # Importing and tracing make millions of objects and free few. Scanning them takes seconds.
+    claim(job.devices[rank])
+
+    import tensorflow as tf
+
+    from mgpu.comm.world import Alarm, World
+    from mgpu.engine.loop import Loop
+    from mgpu.engine.trainer import Trainer
+
+    world, loop = World(job.transport), None
+    try:
+        plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
+        trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
+        loop = Loop(trainer, job.run, stop, report)
+        loop.restore()
+        trainer.rehearse()
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+        reason = loop.train(job.steps)
+    except (tf.errors.ResourceExhaustedError, Alarm) as error:
+        # Weights change only after all ranks have finished a step's passes. If this one failed sooner,
+        # every rank still has the last step's state, and saving it makes the retry lose nothing.
+        rescue = loop is not None and loop.rescuable
+        if not isinstance(error, Alarm):
+            traceback.print_exc()
+            message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
+            report("failure", cause="memory", message=message, orderly=rescue)
+        if not (loop and rescue):
+            os._exit(1)
+        world.abandon()
+        traceback.clear_frames(error.__traceback__)
+        loop.save()
+        os._exit(1)
+
+    count = trainer.settings.samples
+    lines = trainer.task.samples(job.data, count, trainer.predict) if count and reason != "stopped" else []
+    if rank == 0:
+        for line in lines:
+            report("sample", text=line)
+        report("end", reason=reason, step=trainer.progress.step)
+    world.close()
+
+
+def main() -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: stop.set())
+    job, rank = Job.from_environment(), int(os.environ["OMPI_COMM_WORLD_RANK"])
+    report = Reporter(job.log(rank))
+    faulthandler.enable()
+    status = 0
+    try:
+        _train(job, rank, stop, report)
+    except BaseException as error:
+        traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, MgpuError):
+            summary = traceback.format_exception_only(error)[0].strip()[:1000]
+            message = f"Rank {rank} failed with {summary}\nIts traceback is in {job.log(rank)}."
+        report("failure", cause="input" if isinstance(error, InputError) else "error", message=message, orderly=False)
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # No thread that the model started may keep the rank alive.
+
+
+if __name__ == "__main__":
+    main()
