@@ -28,7 +28,7 @@ setup(
     ],
     extras_require={
         "cuda": ["tensorflow[and-cuda]>=2.22,<2.23", "nccl4py[cu12]>=0.7,<0.8"],
-        "test": ["build", "pytest>=8", "safetensors"],
+        "test": ["build", "pytest>=8", "pytest-xdist", "safetensors", "setuptools>=69"],
         "lint": ["mypy", "ruff"],
     },
     entry_points={"console_scripts": ["mgpu = mgpu.cli.main:main"]},

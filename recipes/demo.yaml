@@ -18,7 +18,7 @@ train:
   learning_rate: 0.01
   warmup_steps: 20
   schedule: cosine
-  decay_steps: 380
-  max_steps: 400
+  decay_steps: 280
+  max_steps: 300
   validate_every: 100
   samples: 5

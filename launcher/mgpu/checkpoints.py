@@ -66,7 +66,9 @@ class TensorFile:
         with self._path.open("rb") as file:
             file.seek(self._offsets[name] + 4 * start)
             if file.readinto(into.data) != into.nbytes:
-                raise InputError(f"{self._path} is cut short. Delete its folder to resume from the one before.")
+                raise InputError(
+                    f"{self._path} is cut short. Delete its folder to resume from the one before."
+                )
 
     def write(self, ranges: Iterable[tuple[str, int, np.ndarray]]) -> None:
         with self._path.open("r+b") as file:
@@ -120,7 +122,9 @@ class Checkpoints:
     def commit(self, progress: Progress, keep: int) -> None:
         """Completes the partial checkpoint, or updates the progress of one at the same step. Then prunes."""
         final = self.path(progress.step)
-        write_whole((final if final.exists() else self.partial) / "progress.json", progress.model_dump_json(indent=1))
+        write_whole(
+            (final if final.exists() else self.partial) / "progress.json", progress.model_dump_json(indent=1)
+        )
         if not final.exists():
             self.partial.rename(final)
         if progress.best_step is not None:

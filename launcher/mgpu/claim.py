@@ -8,8 +8,6 @@ from mgpu.job import Device
 from mgpu.units import MIB
 
 
-
-
 def environment(device: Device) -> dict[str, str]:
     """What TensorFlow, CUDA and the BLAS libraries read once, as they load."""
     return {

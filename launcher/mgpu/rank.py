@@ -75,7 +75,12 @@ def main() -> None:
         if not isinstance(error, MgpuError):
             summary = traceback.format_exception_only(error)[0].strip()[:1000]
             message = f"Rank {rank} failed with {summary}\nIts traceback is in {job.log(rank)}."
-        report("failure", cause="input" if isinstance(error, InputError) else "error", message=message, orderly=False)
+        report(
+            "failure",
+            cause="input" if isinstance(error, InputError) else "error",
+            message=message,
+            orderly=False,
+        )
         status = 1
     sys.stdout.flush()
     os._exit(status)  # No thread that the model started may keep the rank alive.

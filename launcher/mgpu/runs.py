@@ -24,9 +24,9 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints")
-        if self.path.exists() and not (self.path / _MARKER).exists():
-            if not self.path.is_dir() or any(self.path.iterdir()):
-                raise InputError(f"{self.path} holds files that are not an mgpu run. Choose another --out.")
+        used = self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir()))
+        if used and not (self.path / _MARKER).exists():
+            raise InputError(f"{self.path} holds files that are not an mgpu run. Choose another --out.")
 
     def resumed(self, recipe: Recipe, data: Prepared) -> tuple[Recipe, Progress | None]:
         """The recipe with the run's precision in place of `auto`, and the progress to resume from."""
@@ -46,7 +46,9 @@ class RunFolder:
             if stored[section].get(key, new[section][key]) != new[section][key]
         ]
         if not changes and json.loads((self.path / _MARKER).read_bytes())["data"] != data.digest:
-            changes = ["the contents of " + " or ".join(f"data.{key}" for key in _FILES if key in new["data"])]
+            changes = [
+                "the contents of " + " or ".join(f"data.{key}" for key in _FILES if key in new["data"])
+            ]
         if changes:
             raise InputError(
                 f"The run in {self.path} cannot resume with a change to {', '.join(changes)}. "
@@ -65,7 +67,9 @@ class RunFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"Another launch is using {self.path}. Stop it, or choose another --out.") from None
+                raise InputError(
+                    f"Another launch is using {self.path}. Stop it, or choose another --out."
+                ) from None
             yield
 
     def record(self, recipe: Recipe, data: Prepared) -> None:

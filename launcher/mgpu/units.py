@@ -21,4 +21,6 @@ def parse_size(text: str) -> int:
 
 
 def size(count: float) -> str:
-    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.{0 if count >= 10 * MIB else 1}f} MiB"
+    return (
+        f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.{0 if count >= 10 * MIB else 1}f} MiB"
+    )

@@ -22,11 +22,15 @@ _MEMORY_RETRIES = 5
 def _transport(asked: str, gpus: bool, ranks: int) -> str:
     own = "nccl" if gpus else "mpi"
     if asked not in ("auto", own, "horovod"):
-        raise InputError(f"--transport {asked} does not work on {'GPUs' if gpus else 'CPU ranks'}. Use {own}.")
+        raise InputError(
+            f"--transport {asked} does not work on {'GPUs' if gpus else 'CPU ranks'}. Use {own}."
+        )
     if asked == "horovod" and not find_spec("horovod"):
         raise InputError("Horovod is not installed. Build it with `mgpu doctor --install-horovod`.")
     if asked != "horovod" and gpus and ranks > 1 and not find_spec("nccl"):
-        raise InputError("NCCL's bindings are missing. Install them with `pip install '.[cuda]'` in mgpu's folder.")
+        raise InputError(
+            "NCCL's bindings are missing. Install them with `pip install '.[cuda]'` in mgpu's folder."
+        )
     return own if asked == "auto" else asked
 
 
@@ -73,6 +77,8 @@ def _train(job: Job, planner: Planner, report: Report) -> dict[str, object]:
             retries += 1
             tighter = planner.tighter(report) if retries <= _MEMORY_RETRIES else None
             if tighter is None:
-                raise MgpuError(f"{error} No leaner plan is left. Give it more memory or more devices.") from None
+                raise MgpuError(
+                    f"{error} No leaner plan is left. Give it more memory or more devices."
+                ) from None
             say(f"{error} Going on with a leaner plan and the same mathematics.", "yellow")
             report = tighter

@@ -19,8 +19,18 @@ def mgpu() -> None:
 
 def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
-        click.option("--gpus", type=click.IntRange(1, 4096), metavar="N", help="Use N GPUs. The default is all that are visible."),
-        click.option("--cpus", type=click.IntRange(1, 4096), metavar="N", help="Use N CPU ranks, which share the cores."),
+        click.option(
+            "--gpus",
+            type=click.IntRange(1, 4096),
+            metavar="N",
+            help="Use N GPUs. The default is all that are visible.",
+        ),
+        click.option(
+            "--cpus",
+            type=click.IntRange(1, 4096),
+            metavar="N",
+            help="Use N CPU ranks, which share the cores.",
+        ),
         click.option("--memory", metavar="SIZE", help="A hard cap for each device, such as 11GiB."),
         click.option("--layout", metavar="L", help="Pin any of data=,stages=,vocab=,microbatches=."),
         click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."),
@@ -35,7 +45,12 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
 @_recipe_options
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop at step N, with a checkpoint.")
 @click.option("--out", type=Path, metavar="RUN", help="The run folder; by default runs/<recipe>. Resumes it.")
-@click.option("--transport", type=click.Choice(["auto", "mpi", "nccl", "horovod"]), default="auto", help="By default nccl on GPUs, else mpi.")
+@click.option(
+    "--transport",
+    type=click.Choice(["auto", "mpi", "nccl", "horovod"]),
+    default="auto",
+    help="By default nccl on GPUs, else mpi.",
+)
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without training.")
 def launch(steps: int | None, out: Path | None, transport: str, dry_run: bool, **options: Any) -> None:
     """Train RECIPE, a YAML file or the name of a shipped recipe."""
@@ -47,7 +62,9 @@ def launch(steps: int | None, out: Path | None, transport: str, dry_run: bool, *
 
 @mgpu.command()
 @_recipe_options
-@click.option("--instance", metavar="NAME", help="Plan for a machine such as p4d.24xlarge, or one in a YAML file.")
+@click.option(
+    "--instance", metavar="NAME", help="Plan for a machine such as p4d.24xlarge, or one in a YAML file."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
 def plan(instance: str | None, as_json: bool, **options: Any) -> None:
     """Show whether and how RECIPE fits, and how fast it will run."""

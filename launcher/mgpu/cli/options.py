@@ -49,7 +49,9 @@ class Options:
         if gpus:
             found = devices.gpu_devices(gpus, self.cap)
             bfloat16 = all(gpu.capability >= 8 for gpu in gpus)
-            hardware = Hardware(len(gpus), found[0].memory, bfloat16, nearest_instance(gpus[0].name, bfloat16))
+            hardware = Hardware(
+                len(gpus), found[0].memory, bfloat16, nearest_instance(gpus[0].name, bfloat16)
+            )
             return found, hardware, f"{len(gpus)} x {' / '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
         found, cores = devices.cpu_devices(self.cpus or 1, self.cap), tuple(devices.cores())
         hardware = Hardware(len(found), found[0].memory, devices.cpu_has_bfloat16(), cores=cores)

@@ -32,11 +32,17 @@ def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
     if not instance and not absent:
         return options.devices()[1:]
     if not instance and not options.memory:
-        raise InputError(f"There are not {options.gpus} GPUs here. To plan for them, add --memory SIZE or use --instance.")
+        raise InputError(
+            f"There are not {options.gpus} GPUs here. To plan for them, add --memory SIZE or use --instance."
+        )
     machine = find_instance(instance) if instance else nearest_instance("", bfloat16=True)
     hardware = of_instance(machine)
     hardware = replace(hardware, count=options.gpus or hardware.count, memory=options.cap or hardware.memory)
-    words = f"{instance}, {hardware.count} x {machine.gpu}" if instance else f"{hardware.count} GPUs, taken to be {machine.gpu}"
+    words = (
+        f"{instance}, {hardware.count} x {machine.gpu}"
+        if instance
+        else f"{hardware.count} GPUs, taken to be {machine.gpu}"
+    )
     return hardware, words
 
 
@@ -63,7 +69,10 @@ def require_fit(report: Report) -> None:
         lines = [
             f"This does not fit in {size(report.memory_limit)} a device. "
             f"The leanest plan, {report.layout}, needs {size(report.needed_bytes)}. Its largest parts:",
-            *(f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}" for tensor in report.largest),
+            *(
+                f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}"
+                for tensor in report.largest
+            ),
             "It fits with any one of these:",
             *(f"  {remedy}" for remedy in report.remedies),
         ]
@@ -97,7 +106,9 @@ def _table(*columns: str) -> Table:
 
 def show(report: Report, words: str) -> None:
     layout = report.layout
-    results.print(f"{report.parameters:,} parameters on {words}, {size(report.memory_limit)} each", soft_wrap=True)
+    results.print(
+        f"{report.parameters:,} parameters on {words}, {size(report.memory_limit)} each", soft_wrap=True
+    )
     results.print(f"Plan: {summary(report)}", style="bold", soft_wrap=True)
     gain = f", {report.gain:.1f}x one device" if layout.ranks > 1 else ""
     source = " (time and memory are extrapolated, not measured)" * report.extrapolated

@@ -25,7 +25,9 @@ class View:
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._last, self._printed = 0, -float("inf")
         self._panel: RenderableType = Spinner("dots", "Building the model and trying the largest batch")
-        self._live = Live(console=messages, get_renderable=lambda: self._panel, redirect_stdout=results.is_terminal)
+        self._live = Live(
+            console=messages, get_renderable=lambda: self._panel, redirect_stdout=results.is_terminal
+        )
 
     def __enter__(self) -> Self:
         if messages.is_terminal:
@@ -42,7 +44,9 @@ class View:
             case "training":
                 self._last = event["last"]
             case "validation":
-                say(f"step {event['step']}  validation loss {event['valid_loss']:.4f}{'  best' * event['best']}")
+                say(
+                    f"step {event['step']}  validation loss {event['valid_loss']:.4f}{'  best' * event['best']}"
+                )
             case "sample":
                 results.print(event["text"], soft_wrap=True)
             case "step":
@@ -51,7 +55,9 @@ class View:
                     self._panel = Group(self._line(), self._table())
                 elif time.monotonic() - self._printed > _LINE_SECONDS or event["step"] == self._last:
                     self._printed = time.monotonic()
-                    say(f"{self._line()}  memory {size(max(event['peak_bytes']))}  busy {min(event['busy']):.0%}")
+                    say(
+                        f"{self._line()}  memory {size(max(event['peak_bytes']))}  busy {min(event['busy']):.0%}"
+                    )
 
     def _line(self) -> str:
         event = self._recent[-1]
@@ -61,7 +67,9 @@ class View:
 
     def _table(self) -> Table:
         table = Table("device", "memory", "", "busy", box=None, pad_edge=False, header_style="dim")
-        for rank, (device, peak) in enumerate(zip(self._devices, self._recent[-1]["peak_bytes"], strict=True)):
+        for rank, (device, peak) in enumerate(
+            zip(self._devices, self._recent[-1]["peak_bytes"], strict=True)
+        ):
             busy = sum(event["busy"][rank] for event in self._recent) / len(self._recent)
             table.add_row(
                 f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}",

@@ -59,7 +59,9 @@ def visible_gpus() -> list[Gpu]:
         return [gpu for gpu in installed if not gpu.id.startswith("MIG-")]
     visible: list[Gpu] = []
     for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        matches = [gpu for gpu in installed if entry == gpu.id or (len(entry) > 4 and gpu.uuid.startswith(entry))]
+        matches = [
+            gpu for gpu in installed if entry == gpu.id or (len(entry) > 4 and gpu.uuid.startswith(entry))
+        ]
         if len(matches) != 1:  # CUDA, too, stops at the first entry that names no device.
             break
         if any(gpu.uuid == matches[0].uuid for gpu in visible):
@@ -73,7 +75,11 @@ def take_gpus(count: int) -> list[Gpu]:
     if count > len(found):
         limit = os.environ.get("CUDA_VISIBLE_DEVICES")
         where = "" if limit is None else f" in CUDA_VISIBLE_DEVICES={limit}"
-        names = f" ({', '.join(gpu.name for gpu in found)}). Use --gpus {len(found)}, or rehearse" if found else ". Run"
+        names = (
+            f" ({', '.join(gpu.name for gpu in found)}). Use --gpus {len(found)}, or rehearse"
+            if found
+            else ". Run"
+        )
         raise InputError(
             f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} on the CPU with --cpus {count}."
         )
@@ -93,7 +99,10 @@ def cpu_has_bfloat16() -> bool:
 def _core_shares(count: int) -> list[list[int]]:
     available = cores()
     each = len(available) // count
-    return [available[rank * each : (rank + 1) * each] or [available[rank % len(available)]] for rank in range(count)]
+    return [
+        available[rank * each : (rank + 1) * each] or [available[rank % len(available)]]
+        for rank in range(count)
+    ]
 
 
 def gpu_devices(gpus: list[Gpu], cap: int | None) -> list[Device]:
@@ -105,7 +114,10 @@ def gpu_devices(gpus: list[Gpu], cap: int | None) -> list[Device]:
             "or choose other GPUs with CUDA_VISIBLE_DEVICES."
         )
     shares = _core_shares(len(gpus))
-    return [Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id) for gpu, share in zip(gpus, shares, strict=True)]
+    return [
+        Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id)
+        for gpu, share in zip(gpus, shares, strict=True)
+    ]
 
 
 def cpu_devices(count: int, cap: int | None) -> list[Device]:

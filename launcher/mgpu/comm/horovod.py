@@ -1,14 +1,14 @@
 """The Horovod transport. Its results are new tensors, so they are made in chunks and copied into place."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 from mpi4py import MPI
 
 from mgpu.comm import ALIGNMENT
-from mgpu.comm.buffers import write
+from mgpu.comm.buffers import view, write
 
 _CHUNK = 1 << 20
 """Elements of the whole buffer in one call."""
@@ -37,25 +37,31 @@ class HorovodChannel:
         # Horovod caches its negotiations by name, and needs those in flight to differ.
         self._names = itertools.cycle([f"mgpu_{members.process_set_id}_{i}" for i in range(2)])
 
-    def _ranges(self, count: int) -> Iterator[slice]:
-        step = _CHUNK // self._size // ALIGNMENT * ALIGNMENT
-        return (slice(start, start + step) for start in range(0, count, step))
+    def _ranges(self, count: int) -> list[tuple[int, int]]:
+        """Starts and counts within a part. One that is not aligned has no views, so it goes whole."""
+        step = count if count % ALIGNMENT else _CHUNK // self._size // ALIGNMENT * ALIGNMENT
+        return [(start, min(step, count - start)) for start in range(0, count, step)]
 
     def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
         parts, part = tf.reshape(whole, [self._size, -1]), _flat(part)
-        for span in self._ranges(len(part)):
-            name = next(self._names)
-            write(part[span], hvd.reducescatter(parts[:, span], op=hvd.Sum, process_set=self._members, name=name))
+        for start, count in self._ranges(len(part)):
+            chunk, name = parts[:, start : start + count], next(self._names)
+            write(
+                view(part, start, count),
+                hvd.reducescatter(chunk, op=hvd.Sum, process_set=self._members, name=name),
+            )
 
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
         whole, part = _flat(whole), _flat(part)
-        if len(part) % ALIGNMENT:  # Its parts cannot be viewed. Only small tensors come unaligned.
-            write(whole, hvd.allgather(part, process_set=self._members, name=next(self._names)))
-            return
-        for span in self._ranges(len(part)):
-            gathered = hvd.allgather(part[span][None], process_set=self._members, name=next(self._names))
-            for rank in range(self._size):
-                write(whole[rank * len(part) : (rank + 1) * len(part)][span], gathered[rank])
+        for start, count in self._ranges(len(part)):
+            gathered = hvd.allgather(
+                part[None, start : start + count], process_set=self._members, name=next(self._names)
+            )
+            if count == len(part):
+                write(whole, gathered)
+            else:
+                for rank in range(self._size):
+                    write(view(whole, rank * len(part) + start, count), gathered[rank])
 
     # Horovod has no send or receive. A broadcast between two ranks does the same.
     def send(self, tensors: Sequence[tf.Tensor]) -> None:

@@ -65,7 +65,9 @@ class Dictionary:
                 ids = json.load(file)
         except ValueError as error:
             raise InputError(f"The dictionary {path} is not JSON: {error}.") from None
-        if not (isinstance(ids, dict) and ids and all(type(i) is int and 0 <= i < 2**31 for i in ids.values())):
+        if not (
+            isinstance(ids, dict) and ids and all(type(i) is int and 0 <= i < 2**31 for i in ids.values())
+        ):
             raise InputError(f"The dictionary {path} should be one JSON object from token to id.")
         return cls(ids)
 

@@ -34,7 +34,9 @@ def weights_of(link: Link) -> list[keras.Variable]:
 class Chain:
     """With a `shape` (rows, then lengths) all tensors have static shapes, for the planner to read."""
 
-    def __init__(self, task: Task, folder: Path, precision: Precision, shape: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, task: Task, folder: Path, precision: Precision, shape: Sequence[int] | None = None
+    ) -> None:
         examples = task.examples(folder, "train")
         assert examples is not None
         longest = examples.lengths.max(axis=0)
@@ -77,7 +79,9 @@ class Chain:
         weights = {id(weight): weight.path for link in self.links for weight in weights_of(link)}
         for names in ([link.name for link in self.links], list(weights.values())):
             if repeated := [name for name in names if names.count(name) > 1]:
-                raise InputError(f"The model has two parts named {repeated[0]}. Give its layers unique names.")
+                raise InputError(
+                    f"The model has two parts named {repeated[0]}. Give its layers unique names."
+                )
         return loss
 
     def input_specs(self, block: Block) -> list[tf.TensorSpec]:

@@ -50,13 +50,22 @@ class Trace:
             forgotten = index == 0 and recompute == "block"
             for op in [] if forgotten else self.graph.get_operations():
                 late = op in needed and op in varying and op not in done
-                if late and _runs_early(op) and all(x.op in ops or x.op in done or x.op not in varying for x in op.inputs):
+                if (
+                    late
+                    and _runs_early(op)
+                    and all(x.op in ops or x.op in done or x.op not in varying for x in op.inputs)
+                ):
                     ops.add(op)
-            feeds.append(_unique(x for x in [*(x for op in ops for x in op.inputs), *tensors] if x.op in done))
+            feeds.append(
+                _unique(x for x in [*(x for op in ops for x in op.inputs), *tensors] if x.op in done)
+            )
             stages.append(set() if forgotten else ops)
             done |= stages[-1]
         forward, backward, weights = (
-            Part(feeds[i], _unique([*results[i], *(x for later in feeds[i + 1 :] for x in later if x.op in ops)]))
+            Part(
+                feeds[i],
+                _unique([*results[i], *(x for later in feeds[i + 1 :] for x in later if x.op in ops)]),
+            )
             for i, ops in enumerate(stages)
         )
         return forward, backward, weights
@@ -76,7 +85,9 @@ class Trace:
         definition = tf.compat.v1.GraphDef(versions=self.graph.graph_def_versions, library=self._library)
         renamed = {x.name: f"fed_{i}" for i, x in enumerate(feeds)}
         for x in feeds:
-            definition.node.add(name=renamed[x.name], op="Placeholder").attr["dtype"].type = x.dtype.as_datatype_enum
+            definition.node.add(name=renamed[x.name], op="Placeholder").attr[
+                "dtype"
+            ].type = x.dtype.as_datatype_enum
         previous: list[str] = []
         for op in self.operations(part):
             node = definition.node.add()
@@ -112,7 +123,9 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool) -> Trace
             gradients = tf.gradients(outputs, sources + weights, d_outputs)
         dense = [None if d is None else tf.convert_to_tensor(d) for d in gradients]
         d_inputs = [tf.zeros_like(x) if d is None else d for x, d in zip(sources, dense, strict=False)]
-        d_weights = [d if v.trainable else None for v, d in zip(variables, dense[len(sources) :], strict=True)]
+        d_weights = [
+            d if v.trainable else None for v, d in zip(variables, dense[len(sources) :], strict=True)
+        ]
         found.extend([weights, inputs, outputs, d_outputs, d_inputs, d_weights])
 
     return Trace(tf.compat.v1.wrap_function(both_ways, tf.nest.flatten(groups)).graph, *found)

@@ -66,7 +66,9 @@ class Executor:
                 world.send(world.rank + towards * plan.layout.data, self._leaving(work, towards))
             else:
                 if micro in arriving:
-                    (work.values if action == "forward" else work.gradients).update(world.wait(arriving.pop(micro)))
+                    (work.values if action == "forward" else work.gradients).update(
+                        world.wait(arriving.pop(micro))
+                    )
                 if action == "forward":
                     self._forward(work)
                 else:

@@ -26,7 +26,9 @@ class Batch:
     """Both over all devices."""
 
 
-def collate(examples: Examples, indices: np.ndarray, keys: np.ndarray, rows: int, lengths: Iterable[int]) -> Fields:
+def collate(
+    examples: Examples, indices: np.ndarray, keys: np.ndarray, rows: int, lengths: Iterable[int]
+) -> Fields:
     fields = examples.collate(indices, rows, [int(length) for length in lengths])
     return fields | {NOISE: np.pad(keys, (0, rows - len(keys)))}
 
@@ -54,8 +56,12 @@ class Feed:
         indices = np.full(splitter.worst_rows, examples.lengths[:, -1].argmax())
         fields = collate(examples, indices, indices.astype(np.int64), len(indices), splitter.longest)
         # Memory stops growing once a pipeline is full.
-        count = 1 if splitter.along_time else min(splitter.layout.microbatches, 2 * splitter.layout.stages - 1)
-        return self._batch([[fields] * len(self._copies)] * count, len(indices), len(indices) * splitter.longest[-1])
+        count = (
+            1 if splitter.along_time else min(splitter.layout.microbatches, 2 * splitter.layout.stages - 1)
+        )
+        return self._batch(
+            [[fields] * len(self._copies)] * count, len(indices), len(indices) * splitter.longest[-1]
+        )
 
     def given(self, fields: Fields, rows: int) -> Batch:
         """The same fields for every copy, whole."""

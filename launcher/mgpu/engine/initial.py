@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.engine.store import Slot
+from mgpu.engine.store import Bucket
 
 _BAND = 1 << 18
 _INDEPENDENT = (keras.initializers.RandomNormal, keras.initializers.RandomUniform, keras.initializers.Zeros)
@@ -22,24 +22,22 @@ def draw_shape(weight: keras.Variable) -> tuple[int, ...]:
 
 
 class Initial:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, buckets: list[Bucket]) -> None:
         self._seed = seed
-        self._slots: dict[str, Slot] = {}
+        self._weights = {slot.weight.path: slot.weight for bucket in buckets for slot in bucket.slots}
         self._band = functools.lru_cache(1)(self._draw)
 
-    def read(self, slot: Slot, start: int, into: np.ndarray) -> None:
-        self._slots[slot.weight.path] = slot
-        size = math.prod(draw_shape(slot.weight))
+    def read(self, name: str, start: int, into: np.ndarray) -> None:
+        size = math.prod(draw_shape(self._weights[name]))
         for band in range(start // size, (start + len(into) - 1) // size + 1):
             low, high = max(start, band * size), min(start + len(into), (band + 1) * size)
-            into[low - start : high - start] = self._band(slot.weight.path, band)[low - band * size : high - band * size]
+            into[low - start : high - start] = self._band(name, band)[low - band * size : high - band * size]
 
-    def _draw(self, path: str, band: int) -> np.ndarray:
-        slot = self._slots[path]
-        initializer = slot.weight._initializer
-        config = initializer.get_config()
+    def _draw(self, name: str, band: int) -> np.ndarray:
+        weight = self._weights[name]
+        initializer, config = weight._initializer, weight._initializer.get_config()
         if "seed" in config:
-            seed = zlib.crc32(f"{self._seed} {path} {band}".encode()) >> 1
+            seed = zlib.crc32(f"{self._seed} {name} {band}".encode()) >> 1
             initializer = initializer.from_config(config | {"seed": seed})
         with tf.device("CPU:0"):
-            return np.ravel(initializer(draw_shape(slot.weight), dtype="float32"))
+            return np.ravel(initializer(draw_shape(weight), dtype="float32"))

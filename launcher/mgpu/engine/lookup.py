@@ -26,23 +26,28 @@ def side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
 
 class LookupPasses:
     def __init__(self, lookup: Lookup, dtype: tf.DType, store: Store, plan: Plan, world: World) -> None:
-        self._lookup, self._dtype, self._store, self._world = lookup, dtype, store, world
+        self._lookup, self._dtype, self._world = lookup, dtype, world
+        self._table, self._gradients = store.table(lookup.table.rows)
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(lookup.table.size, self._group.index(world.rank))
-        ints, count, vectors = tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int32), [None, lookup.table.width]
+        ints, count, vectors = (
+            tf.TensorSpec([None], tf.int32),
+            tf.TensorSpec([], tf.int32),
+            [None, lookup.table.width],
+        )
         self._gather = tf.function(self._gather_rows, [ints, ints, count], autograph=False)
-        self._scatter = tf.function(self._add_rows, [tf.TensorSpec(vectors, dtype), ints, ints], autograph=False)
+        self._scatter = tf.function(
+            self._add_rows, [tf.TensorSpec(vectors, dtype), ints, ints], autograph=False
+        )
 
     def _gather_rows(self, places: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        vectors = wide(tf.gather(self._store.value(self._lookup.table.rows), rows))
+        vectors = wide(tf.gather(self._table, rows))
         return tf.scatter_nd(places[:, None], vectors, [count, self._lookup.table.width])
 
     def _add_rows(self, gradients: tf.Tensor, places: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        table = self._lookup.table
         distinct, index = tf.unique(rows)  # InplaceAdd is not atomic on a GPU.
         sums = tf.math.unsorted_segment_sum(wide(tf.gather(gradients, places)), index, tf.size(distinct))
-        target = tf.reshape(self._store.gradient(table.rows)[: len(self._rows) * table.width], [-1, table.width])
-        return after([tf.raw_ops.InplaceAdd(x=target, i=distinct, v=sums)])
+        return after([tf.raw_ops.InplaceAdd(x=self._gradients, i=distinct, v=sums)])
 
     def forward(self, work: Work) -> None:
         lookup = self._lookup

@@ -22,7 +22,9 @@ class _Remark(NamedTuple):
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, run: Path, stop: threading.Event, report: Callable[..., None]) -> None:
+    def __init__(
+        self, trainer: Trainer, run: Path, stop: threading.Event, report: Callable[..., None]
+    ) -> None:
         """`report(kind, **facts)` tells the user what happens, and is called on rank 0 only."""
         self._trainer, self._run, self._stop = trainer, run, stop
         self._settings, self._world = trainer.settings, trainer.world

@@ -25,7 +25,9 @@ class LossPasses:
         self._loss, self._layer, self._dtype, self._store, self._world = loss, loss.layer, dtype, store, world
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(loss.layer.table.size, self._group.index(world.rank))
-        self._tiles = [range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)]
+        self._tiles = [
+            range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)
+        ]
         self._limit, self._options = plan.loss_chunk, Options(fuse=plan.xla != "none")
         self._losses: Tensors = []
         self.guessing = False
@@ -39,11 +41,13 @@ class LossPasses:
         self._score = tf.function(self._score_chunk, [hidden, ints, ints], autograph=False)
         self._total = tf.function(self._total_chunk, [statistics, ints], autograph=False)
         self._differentiate = tf.function(
-            self._differentiate_chunk, [hidden, logits, ints, tf.TensorSpec([None]), tf.TensorSpec([])], autograph=False
+            self._differentiate_chunk,
+            [hidden, logits, ints, tf.TensorSpec([None]), tf.TensorSpec([])],
+            autograph=False,
         )
 
     def _tile(self, tile: range, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        rows, bias = (self._store.value(w)[tile.start : tile.stop] for w in (self._layer.table.rows, self._layer.bias))
+        rows, bias = (self._store.value(w, tile) for w in (self._layer.table.rows, self._layer.bias))
         return rows, bias, targets - (self._rows.start + tile.start)
 
     def _score_chunk(self, hidden: tf.Tensor, places: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -58,26 +62,38 @@ class LossPasses:
         return hidden, logits, self._layer.merge(tf.stack(statistics))
 
     def _total_chunk(self, statistics: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        normaliser, expected = tf.unstack(self._layer.merge(tf.reshape(statistics, [len(self._group), 2, -1])))
-        return normaliser, tf.reduce_sum(tf.cast(tf.where(targets == PADDING, 0.0, normaliser - expected), tf.float64))
+        normaliser, expected = tf.unstack(
+            self._layer.merge(tf.reshape(statistics, [len(self._group), 2, -1]))
+        )
+        return normaliser, tf.reduce_sum(
+            tf.cast(tf.where(targets == PADDING, 0.0, normaliser - expected), tf.float64)
+        )
 
     def _differentiate_chunk(
         self, hidden: tf.Tensor, logits: Tensors, targets: tf.Tensor, normaliser: tf.Tensor, seed: tf.Tensor
     ) -> tf.Tensor:
         layer, weights = self._layer, tf.where(targets == PADDING, 0.0, seed)
-        total, done = tf.zeros(tf.shape(hidden)), []
+        total = tf.zeros(tf.shape(hidden))
+        done: Tensors = []
         for tile, scores in zip(self._tiles, logits, strict=True):
             with tf.control_dependencies([total, *done]), tracing(self._options):
-                d_hidden, *parts = layer.differentiate(scores, hidden, *self._tile(tile, targets), normaliser, weights)
+                d_hidden, *parts = layer.differentiate(
+                    scores, hidden, *self._tile(tile, targets), normaliser, weights
+                )
             total += wide(d_hidden)
-            done = [add(self._store.gradient(w, tile), d) for w, d in zip((layer.table.rows, layer.bias), parts, strict=True)]
+            done = [
+                add(self._store.gradient(w, tile), d)
+                for w, d in zip((layer.table.rows, layer.bias), parts, strict=True)
+            ]
         with tf.control_dependencies([after(done)]):
             return tf.identity(total)
 
     def forward(self, work: Work) -> None:
         loss, group, width = self._loss, self._group, self._layer.table.width
         real = [np.flatnonzero(fields[loss.targets] != PADDING) for fields in work.micro]
-        targets = side_by_side([fields[loss.targets].ravel()[i] for fields, i in zip(work.micro, real, strict=True)])
+        targets = side_by_side(
+            [fields[loss.targets].ravel()[i] for fields, i in zip(work.micro, real, strict=True)]
+        )
         own = real[group.index(self._world.rank)]
         given = work.values[loss.hidden]
         hidden = tf.gather(tf.reshape(given, [-1, width]), np.pad(own, (0, targets.shape[1] - len(own))))
@@ -85,12 +101,17 @@ class LossPasses:
 
         places = np.flatnonzero(targets != PADDING).astype(np.int32)
         size = chunk_size(len(places), self._limit)
-        parts = [self._chunk(hidden, places[i : i + size], targets, size, work.seed) for i in range(0, max(len(places), 1), size)]
+        parts = [
+            self._chunk(hidden, places[i : i + size], targets, size, work.seed)
+            for i in range(0, max(len(places), 1), size)
+        ]
         del hidden
         if work.seed is not None:
             gradient = tf.concat(parts, 0)[: len(places)]
             del parts
-            gradient = self._world.summed(group, tf.scatter_nd(places[:, None], gradient, [targets.size, width]))
+            gradient = self._world.summed(
+                group, tf.scatter_nd(places[:, None], gradient, [targets.size, width])
+            )
             gradient = tf.cast(gradient[: len(own)], given.dtype)
             gradient = tf.scatter_nd(own[:, None], gradient, [work.fields[loss.targets].size, width])
             work.add_gradient(loss.hidden, tf.reshape(gradient, given.shape))

@@ -24,7 +24,9 @@ class Metrics:
 
         path = run / "metrics.jsonl"
         lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        write_whole(path, "".join(line for line in lines if line.endswith("\n") and happened(json.loads(line))))
+        write_whole(
+            path, "".join(line for line in lines if line.endswith("\n") and happened(json.loads(line)))
+        )
         self._file = path.open("a", buffering=1)
         self._board = EventFileWriter(str(run / "tensorboard"), max_queue_size=1000, flush_secs=10)
         restart = SessionLog(status=SessionLog.START)
@@ -32,8 +34,14 @@ class Metrics:
 
     def write(self, record: dict[str, Any]) -> None:
         self._file.write(json.dumps(record) + "\n")
-        values = [Summary.Value(tag=key, simple_value=record[key]) for key in _PLOTTED if record.get(key) is not None]
-        self._board.add_event(Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values)))
+        values = [
+            Summary.Value(tag=key, simple_value=record[key])
+            for key in _PLOTTED
+            if record.get(key) is not None
+        ]
+        self._board.add_event(
+            Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values))
+        )
 
     def close(self) -> None:
         self._file.close()

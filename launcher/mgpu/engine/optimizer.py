@@ -11,11 +11,11 @@ import tensorflow as tf
 from mgpu.comm.buffers import view, write
 from mgpu.comm.world import World
 from mgpu.engine.layout import PIECE, SLOTS
-from mgpu.engine.store import Bucket, Slot, Store
+from mgpu.engine.store import Bucket, Store
 
 WEIGHTS = "weights"
-Reader = Callable[[Slot, int, np.ndarray], None]
-"""Fills an array with a weight's elements, from the given one on."""
+Reader = Callable[[str, int, np.ndarray], None]
+"""Fills an array with the named weight's elements, from the given one on."""
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 
@@ -65,14 +65,16 @@ class Optimizer:
         for first in range(bucket.first, bucket.first + bucket.share, PIECE):
             count = min(PIECE, bucket.first + bucket.share - first)
             state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
-            yield _Piece(first, view(bucket.weights, first, count), view(bucket.gradients, first, count), state)
+            yield _Piece(
+                first, view(bucket.weights, first, count), view(bucket.gradients, first, count), state
+            )
 
     def load(self, kind: str, read: Reader) -> None:
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
                 values = np.zeros(len(piece.weights), np.float32)
-                for slot, start, place in bucket.overlaps(piece.first, len(values)):
-                    read(slot, start, values[place])
+                for name, start, place in bucket.overlaps(piece.first, len(values)):
+                    read(name, start, values[place])
                 if kind in piece.state:
                     piece.state[kind].assign(values)
                 if kind == WEIGHTS:
@@ -86,8 +88,8 @@ class Optimizer:
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
                 values = piece.state.get(kind, piece.weights).numpy()
-                for slot, start, place in bucket.overlaps(piece.first, len(values)):
-                    yield slot.weight.path, start, values[place]
+                for name, start, place in bucket.overlaps(piece.first, len(values)):
+                    yield name, start, values[place]
 
     def apply(self, scale: float, rate: float, number: int) -> None:
         """Makes update `number`, from 1, with the summed gradients times `scale`."""
@@ -103,7 +105,9 @@ class Optimizer:
 
     def squared_norm(self) -> float:
         """Of this rank's parts of the gradient, which no other rank counts."""
-        return float(tf.reduce_sum([self._squares(p.gradients) for pieces in self._pieces.values() for p in pieces]))
+        return float(
+            tf.reduce_sum([self._squares(p.gradients) for pieces in self._pieces.values() for p in pieces])
+        )
 
     def clear(self) -> None:
         """Zeroes the gradients."""

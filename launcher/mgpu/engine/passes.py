@@ -116,7 +116,11 @@ class BlockPasses:
         block, key = self._block, f"d {self._block.name}"
         d_state = work.states.get(key) or [tf.zeros_like(x) for x in work.states[block.name]]
         known = work.saved[block.name]
-        known.update(zip(_names(self._trace.d_outputs), [*map(work.gradients.pop, block.writes), *d_state], strict=True))
+        known.update(
+            zip(
+                _names(self._trace.d_outputs), [*map(work.gradients.pop, block.writes), *d_state], strict=True
+            )
+        )
         d_inputs = self._run(1, known, self._trace.d_inputs)
         for name, gradient in zip(self._sources, d_inputs, strict=False):
             work.add_gradient(name, gradient)

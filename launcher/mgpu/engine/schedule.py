@@ -109,4 +109,6 @@ def _joined(program: list[Instruction]) -> list[Instruction]:
 
 
 def forward_only(program: list[Instruction]) -> list[Instruction]:
-    return [instruction for instruction in program if instruction.action == "forward" or instruction.towards > 0]
+    return [
+        instruction for instruction in program if instruction.action == "forward" or instruction.towards > 0
+    ]

@@ -1,9 +1,12 @@
 """Dividing a batch among copies and micro-batches by cost, in a bounded set of shapes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from mgpu.comm import ALIGNMENT
 from mgpu.engine.layout import Layout
 
 _ROW_OVERHEAD = 16
@@ -12,6 +15,12 @@ _ROW_OVERHEAD = 16
 
 def ceil_div(count: int, parts: int) -> int:
     return -(-count // parts)
+
+
+def padded(count: int, shape: Sequence[int] = ()) -> int:
+    """The room for `count` elements of a weight in a buffer: aligned, and in whole rows."""
+    step = math.lcm(ALIGNMENT, math.prod(shape[1:]))
+    return ceil_div(count, step) * step
 
 
 def bucket(count: int, least_step: int = 2) -> int:

@@ -12,17 +12,12 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from mgpu.comm import ALIGNMENT
 from mgpu.comm.buffers import view, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain, weights_of
 from mgpu.engine.layout import Plan
-from mgpu.engine.split import ceil_div
+from mgpu.engine.split import ceil_div, padded
 from mgpu.model import Block
-
-
-def _aligned(count: int) -> int:
-    return ceil_div(count, ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -36,21 +31,24 @@ class Slot:
 
 
 class Bucket:
-    def __init__(self, slots: list[Slot], users: list[str], holders: Ranks, dtype: tf.DType, rank: int) -> None:
+    def __init__(
+        self, slots: list[Slot], users: list[str], holders: Ranks, dtype: tf.DType, rank: int
+    ) -> None:
         self.slots, self.users, self.holders = slots, users, holders
-        self.share = _aligned(ceil_div(slots[-1].offset + slots[-1].count, len(holders)))
+        end = slots[-1].offset + padded(slots[-1].count, slots[-1].weight.shape)
+        self.share = padded(ceil_div(end, len(holders)))
         self.first = self.share * holders.index(rank)
         self.size = self.share * len(holders)
         self.weights, self.gradients = zeros([self.size], dtype), zeros([self.size], tf.float32)
         self.own_weights = view(self.weights, self.first, self.share)
         self.own_gradients = view(self.gradients, self.first, self.share)
 
-    def overlaps(self, first: int, count: int) -> Iterator[tuple[Slot, int, slice]]:
+    def overlaps(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
         """The weights in a range of the bucket: each with its own first element and its place in the range."""
         for slot in self.slots:
             low, high = max(first, slot.offset), min(first + count, slot.offset + slot.count)
             if low < high:
-                yield slot, slot.start + low - slot.offset, slice(low - first, high - first)
+                yield slot.weight.path, slot.start + low - slot.offset, slice(low - first, high - first)
 
 
 class Store:
@@ -73,22 +71,37 @@ class Store:
                     rows = range(weight.shape[0]) if shard is None else layout.rows(weight.shape[0], shard)
                     width = math.prod(weight.shape[1:])
                     slots.append(Slot(weight, rows.start * width, len(rows) * width, offset))
-                    offset += _aligned(slots[-1].count)
+                    offset += padded(slots[-1].count, weight.shape)
                 self.buckets.append(Bucket(slots, users, holders, dtype, rank))
                 self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
 
-    def value(self, weight: keras.Variable) -> tf.Tensor:
-        """This rank's rows of the working weight. For use inside a traced function."""
-        bucket, slot = self._places[weight.path]
-        return tf.reshape(tf.slice(bucket.weights, [slot.offset], [slot.count]), [-1, *weight.shape[1:]])
-
-    def gradient(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
-        """A flat, padded view of the gradient, or of an aligned range of this rank's rows of it."""
+    def _range(self, weight: keras.Variable, rows: range | None) -> tuple[Bucket, int, int]:
         bucket, slot = self._places[weight.path]
         width = math.prod(weight.shape[1:])
-        start, count = (0, slot.count) if rows is None else (rows.start * width, len(rows) * width)
+        return (
+            (bucket, slot.offset, slot.count)
+            if rows is None
+            else (bucket, slot.offset + rows.start * width, len(rows) * width)
+        )
+
+    def value(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
+        """This rank's rows of the working weight, or a range of them. For use inside a traced function."""
+        bucket, start, count = self._range(weight, rows)
+        return tf.reshape(tf.slice(bucket.weights, [start], [count]), [-1, *weight.shape[1:]])
+
+    def gradient(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
+        """The same of the gradient, as a flat view with padding. `rows` must start at an aligned row."""
+        bucket, start, count = self._range(weight, rows)
         with tf.init_scope():
-            return view(bucket.gradients, slot.offset + start, _aligned(count))
+            return view(bucket.gradients, start, padded(count, weight.shape))
+
+    def table(self, weight: keras.Variable) -> tuple[tf.Tensor, tf.Tensor]:
+        """Views of this rank's rows and their gradients, followed by rows of padding."""
+        bucket, start, count = self._range(weight, None)
+        weights = view(bucket.weights, start, padded(count, weight.shape))
+        return tf.reshape(weights, [-1, weight.shape[1]]), tf.reshape(
+            self.gradient(weight), [-1, weight.shape[1]]
+        )
 
 
 def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:
@@ -101,5 +114,7 @@ def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Va
             weights[weight.path] = (weight, not isinstance(link, Block))
     groups: dict[tuple[tuple[str, ...], str, tf.DType], list[keras.Variable]] = {}
     for path, (weight, by_rows) in weights.items():
-        groups.setdefault((tuple(users[path]), path * by_rows, chain.storage_dtype(weight)), []).append(weight)
+        groups.setdefault((tuple(users[path]), path * by_rows, chain.storage_dtype(weight)), []).append(
+            weight
+        )
     return [(list(names), bool(table), dtype, members) for (names, table, dtype), members in groups.items()]

@@ -50,11 +50,17 @@ class Trainer:
         self.executor = Executor(self._chain, self.store, plan, world)
         self.optimizer = Optimizer(self.settings.optimizer, self.store, world, fuse=plan.xla != "none")
         self._splits = [split for split in (training, self.validation) if split is not None]
-        splitter = Splitter(plan.layout, self.settings.batch_size, longest(*self._splits), plan.along_time, plan.xla == "blocks")
+        splitter = Splitter(
+            plan.layout,
+            self.settings.batch_size,
+            longest(*self._splits),
+            plan.along_time,
+            plan.xla == "blocks",
+        )
         self.feed = Feed(splitter, world.rank, self.settings.seed)
 
     def initialise(self) -> None:
-        self.optimizer.load(WEIGHTS, Initial(self.settings.seed).read)
+        self.optimizer.load(WEIGHTS, Initial(self.settings.seed, self.store.buckets).read)
 
     def load(self, checkpoint: Path, kinds: tuple[str, ...]) -> None:
         for kind in kinds:
@@ -62,8 +68,10 @@ class Trainer:
             for name, shape in self.store.shapes.items():
                 if file.shapes.get(name) != shape:
                     found = f"has the shape {file.shapes[name]}" if name in file.shapes else "is missing"
-                    raise InputError(f"{name} {found} in {checkpoint}; this model needs {shape}. Use the same model keys.")
-            self.optimizer.load(kind, lambda slot, start, into, file=file: file.read(slot.weight.path, start, into))  # type: ignore[misc]
+                    raise InputError(
+                        f"{name} {found} in {checkpoint}; this model needs {shape}. Use the same model keys."
+                    )
+            self.optimizer.load(kind, file.read)
 
     def save(self, checkpoints: Checkpoints) -> None:
         world, kinds = self.world, self.optimizer.kinds
@@ -105,7 +113,9 @@ class Trainer:
         elif scaled and math.isfinite(loss) and progress.loss_scale.overflowed():
             self.optimizer.clear()
         else:
-            advice = "Use train.precision=bfloat16 or float32." if scaled else "Try a lower train.learning_rate."
+            advice = (
+                "Use train.precision=bfloat16 or float32." if scaled else "Try a lower train.learning_rate."
+            )
             raise MgpuError(f"The loss or its gradient is not finite at step {progress.step + 1}. {advice}")
         progress.step += 1
         return Outcome(loss, norm if math.isfinite(norm) else None, rate, list(remarks))

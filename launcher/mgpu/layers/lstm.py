@@ -38,7 +38,9 @@ class Lstm(Cell):
         state = taps.pointwise(_gates, inputs[0], from_state, self.bias.value, state[1])
         return state[:1], state
 
-    def call(self, x: tf.Tensor, noise: tf.Tensor, h: tf.Tensor, c: tf.Tensor, training: bool = False) -> Tensors:
+    def call(
+        self, x: tf.Tensor, noise: tf.Tensor, h: tf.Tensor, c: tf.Tensor, training: bool = False
+    ) -> Tensors:
         if training and self.dropout:
             x = drop(x, keep_mask(noise, self.name, x.shape[-1], self.dropout), self.dropout)
         outputs, state = recur(self, [x], [h, c], {})

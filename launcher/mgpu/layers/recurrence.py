@@ -110,7 +110,9 @@ class _Loop:
     def _time(self, step: tf.Tensor) -> tf.Tensor:
         return self.length - 1 - step if self.reverse else step
 
-    def _step(self, taps: Taps, inputs: Tensors, state: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
+    def _step(
+        self, taps: Taps, inputs: Tensors, state: Tensors, constants: Tensors
+    ) -> tuple[Tensors, Tensors]:
         with bound(self.cell.weights, constants[len(self.names) :]):
             return self.cell.step(taps, inputs, state, dict(zip(self.names, constants, strict=False)))
 
@@ -157,7 +159,9 @@ class _Loop:
             following, outputs, _ = self._run(*self._bounds(span), state, outputs, keep=False)
             return following, outputs, _write(starts, span, state)
 
-        state, outputs, starts = _repeat(self.spans, body, (self.state, outputs, _arrays(self.state, self.spans)))
+        state, outputs, starts = _repeat(
+            self.spans, body, (self.state, outputs, _arrays(self.state, self.spans))
+        )
         self.starts = _stack(starts)
         return [*_stack(outputs), *state]
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from mgpu.layers.tracing import kernel, times_transposed
 
-Matrix = keras.Variable | tf.Tensor
+Matrix: TypeAlias = keras.Variable | tf.Tensor
 
 
 class Taps:

@@ -28,7 +28,9 @@ class Reader:
     def __init__(self, axes: int, sizes: Iterable[int]) -> None:
         """No prime may divide one of the model's own `sizes`."""
         sizes = list(sizes)
-        primes = [n for n in range(1009, 1300) if all(n % d for d in range(2, 37)) and all(s % n for s in sizes)]
+        primes = [
+            n for n in range(1009, 1300) if all(n % d for d in range(2, 37)) and all(s % n for s in sizes)
+        ]
         self._primes = primes[: 1 + axes]
         self.shape = [primes[0], *(RECOMPUTE_SPAN * prime for prime in self._primes[1:])]
         """Rows and lengths to trace with. Lengths divide into whole spans, and need no padding."""
@@ -46,7 +48,9 @@ class Reader:
     def size(self, x: tf.Tensor | tf.TensorSpec) -> np.ndarray:
         return self.polynomial(_bytes(x))
 
-    def passes(self, trace: Trace, recompute: Recompute, names: Sequence[tuple[tf.Tensor, str]]) -> list[PassProfile]:
+    def passes(
+        self, trace: Trace, recompute: Recompute, names: Sequence[tuple[tf.Tensor, str]]
+    ) -> list[PassProfile]:
         named = {_root(x).name: name for x, name in names}
         weights = {x.name for x in trace.weights}
         parts, profiles = trace.parts(recompute), []
@@ -61,7 +65,9 @@ class Reader:
             profiles.append(
                 PassProfile(
                     peaks=[peak.tolist() for peak in self._peaks(operations, part.fetches)],
-                    held=sum((self.size(x) for n, x in roots.items() if n not in {*named, *weights}), self._zero).tolist(),
+                    held=sum(
+                        (self.size(x) for n, x in roots.items() if n not in {*named, *weights}), self._zero
+                    ).tolist(),
                     pinned=sorted(named[name] for name in roots if name in named),
                     work=work.tolist(),
                 )
@@ -77,7 +83,9 @@ class Reader:
             made = {x.name: self.size(x) for x in op.outputs if _root(x) is x}
             if op.type in _IN_PLACE:
                 inputs = (_root(x).name for x in op.inputs if _bytes(x) == _bytes(op.outputs[0]))
-                live.pop(next((name for name in inputs if last_use[name] == index and name in live), ""), None)
+                live.pop(
+                    next((name for name in inputs if last_use[name] == index and name in live), ""), None
+                )
             live |= made
             for scratch in self._scratch(op) if made else []:
                 moment = sum(live.values(), scratch)
@@ -107,7 +115,9 @@ class Reader:
             elif op.type in _PRODUCTS:
                 flipped = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
                 count("kernels", 1)
-                count("flops", 2 * _elements(op.outputs[0]) * (op.inputs[0].shape[-2 if flipped else -1] or 1))
+                count(
+                    "flops", 2 * _elements(op.outputs[0]) * (op.inputs[0].shape[-2 if flipped else -1] or 1)
+                )
                 count("matrix_elements", _elements(op.inputs[1]))
             elif op.type in _KERNELS:
                 count("kernels", 1)
@@ -141,7 +151,9 @@ def _root(x: tf.Tensor) -> tf.Tensor:
     op = x.op
     if op.type in _VIEWS:
         return _root(op.inputs[0])
-    if op.type == "IdentityN" or (op.type in _LOOPS and (x.dtype == tf.variant or _invariant(op, x.value_index))):
+    if op.type == "IdentityN" or (
+        op.type in _LOOPS and (x.dtype == tf.variant or _invariant(op, x.value_index))
+    ):
         return _root(op.inputs[x.value_index])
     return x
 

@@ -37,7 +37,9 @@ def _why_not(problem: Problem) -> str:
         return f"the model has only {len(links)} blocks ({', '.join(link.name for link in links)})"
     if pins.vocab and pins.vocab > _smallest_table(problem):
         return f"the smallest table has only {_smallest_table(problem)} rows"
-    if not any(_distance(layout, pins.model_copy(update={"vocab": None})) == 0 for layout in _possible(problem)):
+    if not any(
+        _distance(layout, pins.model_copy(update={"vocab": None})) == 0 for layout in _possible(problem)
+    ):
         return f"data x stages must be the device count, {devices}, with at most {len(links)} stages"
     return "vocab must divide data"
 
@@ -46,9 +48,13 @@ def allowed(problem: Problem) -> list[Layout]:
     """The ways to arrange the devices that agree with the pins, each with one micro-batch."""
     pins = problem.pins
     if pins.split == "time" and not problem.profile.causal:
-        raise InputError("parallel.split=time needs a model that runs one way in time. Use parallel.split=rows.")
+        raise InputError(
+            "parallel.split=time needs a model that runs one way in time. Use parallel.split=rows."
+        )
     if pins.split == "time" and (pins.microbatches or 1) > min(problem.longest):
-        raise InputError(f"Examples of {min(problem.longest)} steps cannot be cut into {pins.microbatches}. Use fewer microbatches.")
+        raise InputError(
+            f"Examples of {min(problem.longest)} steps cannot be cut into {pins.microbatches}. Use fewer microbatches."
+        )
     ranked = sorted(_possible(problem), key=lambda layout: _distance(layout, pins))
     if agreeing := [layout for layout in ranked if _distance(layout, pins) == 0]:
         return agreeing

@@ -56,8 +56,7 @@ class Effect(NamedTuple):
 def state(choice: Choice, stage: int) -> tuple[int, int, int]:
     weights = gradients = optimizer = 0.0
     for bucket, elements, holders in choice.buckets(stage):
-        width = max(shape[-1] for shape in bucket.weights.values()) if bucket.by_rows else 0
-        elements += width + ALIGNMENT * (len(bucket.weights) + holders)
+        elements += bucket.padding + ALIGNMENT * holders
         weights += elements * bucket.itemsize
         gradients += elements * 4
         optimizer += elements / holders * 4 * (choice.problem.slots + (bucket.itemsize < 4))
@@ -72,7 +71,9 @@ def worst_shape(choice: Choice) -> np.ndarray:
 def logits(choice: Choice, loss: LinkProfile, shape: np.ndarray) -> tuple[int, int]:
     """Tokens and words. A batch with fewer tokens than the worst can have larger chunks."""
     tokens = round(shape @ loss.ids) * choice.layout.vocab
-    return chunk_size(min(tokens, choice.loss_chunk), choice.loss_chunk), ceil_div(loss.table[0], choice.layout.vocab)
+    return chunk_size(min(tokens, choice.loss_chunk), choice.loss_chunk), ceil_div(
+        loss.table[0], choice.layout.vocab
+    )
 
 
 def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> list[float]:

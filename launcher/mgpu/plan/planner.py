@@ -42,13 +42,24 @@ class Planner:
         self._recipe, self._data, self._hardware, self._task = recipe, data, hardware, recipe.task()
         self._code = _code_version(self._task)
         chosen = recipe.train.precision
-        self._precision: Precision = chosen if chosen != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
+        self._precision: Precision = (
+            chosen if chosen != "auto" else "bfloat16" if hardware.bfloat16 else "float32"
+        )
         self._xla = recipe.parallel.xla or ("blocks" if hardware.gpu else "kernels")
 
     def plan(self) -> Report:
         recipe, train = self._recipe, self._recipe.train
-        settings = (recipe.model, recipe.data, recipe.parallel, train.batch_size, train.optimizer, self._precision)
-        path = cache_path("plans", self._code, platform.node(), repr(settings), self._data.digest, repr(self._hardware))
+        settings = (
+            recipe.model,
+            recipe.data,
+            recipe.parallel,
+            train.batch_size,
+            train.optimizer,
+            self._precision,
+        )
+        path = cache_path(
+            "plans", self._code, platform.node(), repr(settings), self._data.digest, repr(self._hardware)
+        )
         if not path.exists():
             problem = self._problem()
             report = describe(ranked(problem))
@@ -78,7 +89,9 @@ class Planner:
         assert training is not None
         batch_size = min(recipe.train.batch_size, len(training.lengths))
         count = min(_SAMPLED_BATCHES, steps_per_epoch(training, batch_size))
-        batches = (training.lengths[i] for i in itertools.islice(training_batches(training, batch_size, 0, 0), count))
+        batches = (
+            training.lengths[i] for i in itertools.islice(training_batches(training, batch_size, 0, 0), count)
+        )
         profile, rates = self._survey()
         return Problem(
             profile=profile,
@@ -91,7 +104,9 @@ class Planner:
             slots=len(SLOTS[recipe.train.optimizer]),
             batch_size=recipe.train.batch_size,
             longest=longest(training, validation),
-            batches=tuple(Sampled(len(b), tuple(b.max(axis=0).tolist()), int(b[:, -1].sum())) for b in batches),
+            batches=tuple(
+                Sampled(len(b), tuple(b.max(axis=0).tolist()), int(b[:, -1].sum())) for b in batches
+            ),
             pins=recipe.parallel,
         )
 
@@ -104,8 +119,12 @@ class Planner:
             precision=self._precision,
             fuse=fuse,
             cores=cores or sorted(os.sched_getaffinity(0)),
-            profile=cache_path("profiles", self._code, repr(self._recipe.model), self._data.digest, self._precision, fuse),
-            rates=None if hardware.gpu else cache_path("rates", self._code[:-1], platform.node(), len(cores), self._precision),
+            profile=cache_path(
+                "profiles", self._code, repr(self._recipe.model), self._data.digest, self._precision, fuse
+            ),
+            rates=None
+            if hardware.gpu
+            else cache_path("rates", self._code[:-1], platform.node(), len(cores), self._precision),
         )
         if not all(path.exists() for path in (request.profile, request.rates) if path):
             command = [sys.executable, "-P", "-m", "mgpu.plan.survey"]
@@ -128,11 +147,13 @@ class Planner:
         def fitting(problem: Problem) -> Estimate | None:
             return best if (best := ranked(problem)[0]).fits else None
 
-        found = [f"{size(report.needed_bytes + MIB)} of memory on each device"]
+        found = [f"{size(1.01 * report.needed_bytes + MIB)} of memory on each device"]
         if problem.pins != free.pins and (unpinned := fitting(free)):
-            return [*found, f"--layout {unpinned.choice.layout}, which the planner finds when nothing is pinned"]
+            found.append(f"nothing pinned: the planner then chooses {unpinned.choice.layout}")
         counts = sorted({problem.devices + more for more in (1, 2)} | {2**power for power in range(7)})
-        counts = [n for n in counts if n > problem.devices and n * problem.memory > 16 * problem.profile.parameters]
+        counts = [
+            n for n in counts if n > problem.devices and n * problem.memory > 8 * problem.profile.parameters
+        ]
         if count := next((n for n in counts if fitting(replace(free, devices=n))), None):
             found.append(f"{count - problem.devices} more of these devices: {flag} {count}")
         lengths = [max(problem.longest) * share // 8 for share in (7, 6, 5, 4, 3, 2)]
@@ -152,7 +173,9 @@ class Planner:
             assert machine.gpu is not None
             rates = machine.gpu.rates(self._precision)
             suits = machine.bfloat16 or self._precision != "bfloat16"
-            if suits and fitting(replace(free, devices=machine.count, memory=machine.memory, cores=None, rates=rates)):
+            if suits and fitting(
+                replace(free, devices=machine.count, memory=machine.memory, cores=None, rates=rates)
+            ):
                 found.append(f"the instance {name}, with {machine.count} {machine.gpu.gpu} (extrapolated)")
                 break
         return found

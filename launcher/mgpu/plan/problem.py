@@ -62,7 +62,9 @@ class Choice:
     @functools.cached_property
     def splitter(self) -> Splitter:
         problem = self.problem
-        return Splitter(self.layout, problem.batch_size, problem.longest, self.along_time, problem.xla == "blocks")
+        return Splitter(
+            self.layout, problem.batch_size, problem.longest, self.along_time, problem.xla == "blocks"
+        )
 
     @functools.cached_property
     def spans(self) -> list[range]:
@@ -71,7 +73,9 @@ class Choice:
 
     @functools.cached_property
     def stage_of(self) -> dict[str, int]:
-        return {self.problem.profile.links[i].name: stage for stage, span in enumerate(self.spans) for i in span}
+        return {
+            self.problem.profile.links[i].name: stage for stage, span in enumerate(self.spans) for i in span
+        }
 
     def passes(self, index: int) -> list[PassProfile]:
         return self.problem.profile.links[index].passes[self.recompute[index]]

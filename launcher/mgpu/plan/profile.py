@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
+from mgpu.engine.split import padded
 from mgpu.recipe.settings import Recompute
 
 DEGREES = 3
@@ -68,6 +69,13 @@ class BucketProfile(BaseModel):
     @functools.cached_property
     def elements(self) -> int:
         return sum(map(math.prod, self.weights.values()))
+
+    @functools.cached_property
+    def padding(self) -> int:
+        """At most. A table's depends on how its rows are divided."""
+        if self.by_rows:
+            return sum(padded(1, shape) for shape in self.weights.values())
+        return sum(padded(math.prod(shape), shape) for shape in self.weights.values()) - self.elements
 
 
 class Profile(BaseModel):

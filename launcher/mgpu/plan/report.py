@@ -72,7 +72,8 @@ def _why_lost(loser: Estimate, winner: Estimate) -> str:
         f"its stages work {busy:.0%} of the time": layout.stages > chosen.stages,
         "it has to recompute": loser.choice.recompute.count("none") < winner.choice.recompute.count("none"),
         "it sums whole tables over its copies": layout.data // layout.vocab > chosen.data // chosen.vocab,
-        "it has fewer rows in each product": loser.choice.splitter.worst_rows < winner.choice.splitter.worst_rows,
+        "it has fewer rows in each product": loser.choice.splitter.worst_rows
+        < winner.choice.splitter.worst_rows,
         "it exchanges more": True,
     }
     return f"{loser.seconds / winner.seconds - 1:.0%} slower: {next(text for text, true in causes.items() if true)}"
@@ -87,7 +88,9 @@ def _scaling(best: Estimate, gain: float) -> list[str]:
     doubled = tuple(replace(batch, rows=2 * batch.rows, tokens=2 * batch.tokens) for batch in problem.batches)
     larger = ranked(replace(free, batch_size=2 * problem.batch_size, batches=doubled))[0]
     fewer = ranked(replace(free, devices=problem.devices // 2))[0]
-    notes = [f"At {problem.batch_size / problem.devices:.3g} examples a device, fixed costs such as latency dominate."]
+    notes = [
+        f"At {problem.batch_size / problem.devices:.3g} examples a device, fixed costs such as latency dominate."
+    ]
     if larger.fits and 2 * best.seconds > 1.15 * larger.seconds:
         notes.append(
             f"train.batch_size={2 * problem.batch_size} would process {2 * best.seconds / larger.seconds:.1f}x "
@@ -122,6 +125,8 @@ def describe(estimates: list[Estimate]) -> Report:
         extrapolated=problem.cores is None,
         gain=gain,
         largest=_largest(best),
-        runners_up=[RunnerUp(layout=other.choice.layout, reason=_why_lost(other, best)) for other in estimates[1:5]],
+        runners_up=[
+            RunnerUp(layout=other.choice.layout, reason=_why_lost(other, best)) for other in estimates[1:5]
+        ],
         notes=_scaling(best, gain) if best.fits else [],
     )

@@ -28,7 +28,10 @@ class Estimate:
     def least_seconds(self) -> float:
         """A quick lower bound: each stage starts after those before it, and then never idles."""
         starts = itertools.accumulate((cost.forward for cost in self.costs), initial=0.0)
-        ends = (start + self.choice.layout.microbatches * sum(cost) for start, cost in zip(starts, self.costs, strict=False))
+        ends = (
+            start + self.choice.layout.microbatches * sum(cost)
+            for start, cost in zip(starts, self.costs, strict=False)
+        )
         return speed.step_seconds(self.choice, max(ends))
 
     @functools.cached_property
@@ -57,7 +60,11 @@ def _balanced(weights: np.ndarray, parts: int) -> tuple[int, ...]:
     best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
     for _ in range(parts):
         best = {
-            end: min((score + (sums[end] - sums[i]) ** 8, (*starts, i)) for i, (score, starts) in best.items() if i < end)
+            end: min(
+                (score + (sums[end] - sums[i]) ** 8, (*starts, i))
+                for i, (score, starts) in best.items()
+                if i < end
+            )
             for end in range(min(best) + 1, len(sums))
         }
     return best[len(weights)][1]
@@ -66,7 +73,8 @@ def _balanced(weights: np.ndarray, parts: int) -> tuple[int, ...]:
 def _cuts(problem: Problem, layout: Layout) -> set[tuple[int, ...]]:
     """Cuts that balance time, memory, and blends of the two."""
     links = problem.profile.links
-    whole = Choice(problem, layout, False, (0,), ("none",) * len(links), _CHUNKS[2])
+    plain: tuple[Recompute, ...] = ("none",)
+    whole = Choice(problem, layout, False, (0,), plain * len(links), _CHUNKS[2])
     seconds = speed.link_seconds(whole).sum(axis=1)
     state = np.zeros(len(links))
     for bucket, elements, holders in whole.buckets(0):
@@ -89,16 +97,24 @@ def _recomputations(problem: Problem) -> list[tuple[Recompute, ...]]:
     ends = [i + 1 for i, link in enumerate(links) if "time" in link.passes] or [len(links) - 2]
     counts = {ends[len(ends) // 2 - 1], ends[max(len(ends) - 2, 0)], ends[-1], len(links)}
     ways: tuple[Recompute, ...] = ("none", "block", "time")
-    return sorted({policy(way, count) for way in ways for count in counts}, key=lambda p: (-p.count("none"), p))
+    return sorted(
+        {policy(way, count) for way in ways for count in counts}, key=lambda p: (-p.count("none"), p)
+    )
 
 
 def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
     """Families that differ only in their loss chunk, largest first."""
     policies, cuts = _recomputations(problem), sorted(_cuts(problem, layout))
-    for (divided, along_time), starts, policy in itertools.product(layouts.with_microbatches(problem, layout), cuts, policies):
+    for (divided, along_time), starts, policy in itertools.product(
+        layouts.with_microbatches(problem, layout), cuts, policies
+    ):
         choice = Choice(problem, divided, along_time, starts, policy, _CHUNKS[0])
         tokens = memory.logits(choice, problem.profile.links[-1], memory.worst_shape(choice))[0]
-        chunks = [problem.pins.loss_chunk] if problem.pins.loss_chunk else {min(chunk, tokens) for chunk in _CHUNKS}
+        chunks = (
+            [problem.pins.loss_chunk]
+            if problem.pins.loss_chunk
+            else {min(chunk, tokens) for chunk in _CHUNKS}
+        )
         yield [Estimate(replace(choice, loss_chunk=chunk)) for chunk in sorted(chunks, reverse=True)]
 
 

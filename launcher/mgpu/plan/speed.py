@@ -41,18 +41,29 @@ class Load:
         link = problem.profile.links[index]
         overhead = self.micros * rates.calls * _HOST_CALLS[link.kind]
         if link.kind == "loss":
-            chunks = [count * self._loss(link, n, loss_chunk) for count, n in zip(self._micros, self._tokens, strict=True)]
+            chunks = [
+                count * self._loss(link, n, loss_chunk)
+                for count, n in zip(self._micros, self._tokens, strict=True)
+            ]
             return np.array([overhead + np.mean(chunks), 0, 0])
         if link.kind == "lookup":
             vectors = self.shape @ link.ids * link.table[1]
-            seconds = overhead + 24 * vectors * rates.bytes + self._exchange(self.micros, 4 * vectors * self._layout.vocab)
+            seconds = (
+                overhead
+                + 24 * vectors * rates.bytes
+                + self._exchange(self.micros, 4 * vectors * self._layout.vocab)
+            )
             return np.array([seconds, 0, seconds])
         passes = np.array([rates.vector @ np.array(one.work) @ self.shape for one in link.passes[recompute]])
         weights = sum(b.elements for b in problem.profile.buckets if link.name in b.users)
         return passes + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
 
     def _accumulate(self, elements: float) -> float:
-        return elements * (12 + (4 + self._problem.itemsize) * (self._problem.itemsize < 4)) * self._problem.rates.bytes
+        return (
+            elements
+            * (12 + (4 + self._problem.itemsize) * (self._problem.itemsize < 4))
+            * self._problem.rates.bytes
+        )
 
     def _exchange(self, count: float, whole_bytes: float) -> float:
         rates, shards = self._problem.rates, self._layout.vocab
@@ -83,7 +94,9 @@ def link_seconds(choice: Choice) -> np.ndarray:
     """[link, pass] over all micro-batches."""
     seconds = load(choice.problem, choice.layout, choice.along_time).seconds
     last = len(choice.recompute) - 1
-    return np.array([seconds(i, way, choice.loss_chunk * (i == last)) for i, way in enumerate(choice.recompute)])
+    return np.array(
+        [seconds(i, way, choice.loss_chunk * (i == last)) for i, way in enumerate(choice.recompute)]
+    )
 
 
 def stage_costs(choice: Choice) -> tuple[Cost, ...]:
@@ -95,7 +108,10 @@ def stage_costs(choice: Choice) -> tuple[Cost, ...]:
         return size and work.micros * problem.rates.transfers + size * problem.rates.transfer_bytes
 
     seconds = link_seconds(choice)
-    totals = [seconds[span].sum(axis=0) + np.array([transfer(span.start), transfer(span.stop), 0]) for span in choice.spans]
+    totals = [
+        seconds[span].sum(axis=0) + np.array([transfer(span.start), transfer(span.stop), 0])
+        for span in choice.spans
+    ]
     return tuple(Cost(*(total / choice.layout.microbatches).tolist()) for total in totals)
 
 
@@ -106,7 +122,10 @@ def update_seconds(choice: Choice, stage: int) -> float:
         own = elements / holders
         total += (4 * np.ceil(own / PIECE) + np.ceil(elements / PIECE)) * rates.calls
         total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
-        total += 2 * (holders > 1) * rates.transfers + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
+        total += (
+            2 * (holders > 1) * rates.transfers
+            + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
+        )
     return total
 
 

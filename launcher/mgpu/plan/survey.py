@@ -63,7 +63,9 @@ def _profile(recipe: Recipe, request: Request) -> Profile:
                 ]
                 profile.passes[way] = reader.passes(traced, way, names)
         else:
-            table, ids = (link.table, link.ids) if isinstance(link, Lookup) else (link.layer.table, link.targets)
+            table, ids = (
+                (link.table, link.ids) if isinstance(link, Lookup) else (link.layer.table, link.targets)
+            )
             profile.kind = "lookup" if isinstance(link, Lookup) else "loss"
             profile.table = (table.size, table.width)
             profile.ids = reader.polynomial(chain.specs[ids].shape.num_elements()).tolist()
@@ -78,7 +80,9 @@ def _profile(recipe: Recipe, request: Request) -> Profile:
         )
         for users, by_rows, dtype, weights in grouped(chain)
     ]
-    tensors = {name: reader.size(spec).tolist() for name, spec in chain.specs.items() if name not in chain.fields}
+    tensors = {
+        name: reader.size(spec).tolist() for name, spec in chain.specs.items() if name not in chain.fields
+    }
     return Profile(links=links, buckets=buckets, tensors=tensors, causal=chain.causal)
 
 

@@ -58,7 +58,9 @@ class Windows(Examples):
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
         window = self._ids[indices * self._length + np.arange(self._length + 1)[:, None]]
         padding = ((0, lengths[0] - self._length), (0, rows - len(indices)))
-        previous, target = (np.pad(ids, padding, constant_values=PADDING) for ids in (window[:-1], window[1:]))
+        previous, target = (
+            np.pad(ids, padding, constant_values=PADDING) for ids in (window[:-1], window[1:])
+        )
         return {"previous": previous, "target": target}
 
 
@@ -88,9 +90,13 @@ class LstmLm(Task):
             dictionary.write(folder / "words.json")
             notes = []
             for split, path in splits.items():
-                words = write_ids(folder / f"{split}.ids", map(dictionary.encode, filter(None, sentences(path))))
+                words = write_ids(
+                    folder / f"{split}.ids", map(dictionary.encode, filter(None, sentences(path)))
+                )
                 if words.sum() <= self.data.seq_length:
-                    raise InputError(f"{path} is shorter than one example. Add text, or lower data.seq_length.")
+                    raise InputError(
+                        f"{path} is shorter than one example. Add text, or lower data.seq_length."
+                    )
                 notes.append(f"{split}: {words.sum():,} words")
             return notes
 

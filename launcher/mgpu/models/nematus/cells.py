@@ -39,14 +39,14 @@ def orthogonal(normal: tf.Tensor, band: int = 128) -> tf.Tensor:
     """
     vectors = tf.linalg.band_part(normal, -1, 0)
     leading = tf.linalg.diag_part(vectors)
-    signs = tf.where(leading < 0, -1.0, 1.0)
+    signs = tf.cast(tf.where(leading < 0, -1, 1), normal.dtype)
     vectors = tf.linalg.set_diag(vectors, leading + signs * tf.norm(vectors, axis=0))
     result = tf.linalg.diag(-signs)
     for start in reversed(range(0, len(normal), band)):
         v = vectors[:, start : start + band]
         gram = tf.matmul(v, v, transpose_a=True)
         upper = tf.linalg.set_diag(gram, tf.linalg.diag_part(gram) / 2)
-        mixing = tf.linalg.triangular_solve(upper, tf.eye(len(gram)), lower=False)
+        mixing = tf.linalg.triangular_solve(upper, tf.eye(len(gram), dtype=gram.dtype), lower=False)
         result -= v @ (mixing @ tf.matmul(v, result, transpose_a=True))
     return result
 
@@ -55,7 +55,13 @@ class Projection(keras.Layer):
     """Dropout, a product, and optionally a bias and layer normalisation."""
 
     def __init__(
-        self, name: str, model: Model, shape: tuple[int, int], bias: bool, embedded: bool = False, parts: int = 1
+        self,
+        name: str,
+        model: Model,
+        shape: tuple[int, int],
+        bias: bool,
+        embedded: bool = False,
+        parts: int = 1,
     ) -> None:
         super().__init__(name=name)
         rate = model.rnn_dropout_embedding if embedded else model.rnn_dropout_hidden
@@ -110,7 +116,9 @@ def _scores(keys: tf.Tensor, query: tf.Tensor, v: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.tanh(wide(keys) + query[:, None]) * v, -1)
 
 
-def _gru_products(name: str, model: Model, inputs: int, bias: bool, embedded: bool = False) -> list[Projection]:
+def _gru_products(
+    name: str, model: Model, inputs: int, bias: bool, embedded: bool = False
+) -> list[Projection]:
     size = model.state_size
     return [
         Projection(f"{name}_gates", model, (inputs, 2 * size), bias, embedded, parts=2),

@@ -21,7 +21,9 @@ def check_aligned(files: Sequence[Path]) -> None:
         )
 
 
-def store(folder: Path, split: str, files: Sequence[Path], dictionaries: Sequence[Dictionary], maxlen: int) -> str:
+def store(
+    folder: Path, split: str, files: Sequence[Path], dictionaries: Sequence[Dictionary], maxlen: int
+) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
     lengths = np.column_stack(
         [

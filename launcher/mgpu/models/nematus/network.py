@@ -35,7 +35,12 @@ class Bridge(keras.Layer):
         self.start = Projection("bridge.start", model, (width, model.state_size), bias=True)
 
     def call(
-        self, forward: tf.Tensor, backward: tf.Tensor, real: tf.Tensor, noise: tf.Tensor, training: bool = False
+        self,
+        forward: tf.Tensor,
+        backward: tf.Tensor,
+        real: tf.Tensor,
+        noise: tf.Tensor,
+        training: bool = False,
     ) -> Tensors:
         masks = dropout_masks([self.keys, self.start], noise, training)
         values = tf.concat([forward, backward], -1)
@@ -83,7 +88,12 @@ class Readout(keras.Layer):
         ]
 
     def call(
-        self, words: tf.Tensor, states: tf.Tensor, attended: tf.Tensor, noise: tf.Tensor, training: bool = False
+        self,
+        words: tf.Tensor,
+        states: tf.Tensor,
+        attended: tf.Tensor,
+        noise: tf.Tensor,
+        training: bool = False,
     ) -> Tensors:
         masks = dropout_masks(self.parts, noise, training)
         terms = [p.whole(x, masks) for p, x in zip(self.parts, (words, states, attended), strict=True)]

@@ -23,11 +23,21 @@ class Nematus(Task):
     def preparation(self) -> Sequence[Any]:
         data = self.data
         files = [path for pair in (data.train, data.valid, data.dictionaries) for path in pair or [None]]
-        return [*files, self.sizes, data.maxlen, self.model.tie_encoder_decoder_embeddings, Path(sample.__file__)]
+        return [
+            *files,
+            self.sizes,
+            data.maxlen,
+            self.model.tie_encoder_decoder_embeddings,
+            Path(sample.__file__),
+        ]
 
     def prepare(self, folder: Path) -> list[str]:
         with tempfile.TemporaryDirectory() as scratch:
-            splits = {"train": self.data.train} if self.data.train else sample.write(Path(scratch), self.data.maxlen)
+            splits = (
+                {"train": self.data.train}
+                if self.data.train
+                else sample.write(Path(scratch), self.data.maxlen)
+            )
             if self.data.valid:
                 splits["valid"] = self.data.valid
             for files in splits.values():
@@ -36,7 +46,9 @@ class Nematus(Task):
             capped = [dictionary.capped(size) for dictionary, size in zip(whole, self.sizes, strict=True)]
             for side, dictionary in zip(SIDES, capped, strict=True):
                 dictionary.write(folder / f"{side}.json")
-            return [corpus.store(folder, name, splits[name], capped, self.data.maxlen) for name in sorted(splits)]
+            return [
+                corpus.store(folder, name, splits[name], capped, self.data.maxlen) for name in sorted(splits)
+            ]
 
     def _dictionaries(self, training: Sequence[Path]) -> list[Dictionary]:
         shared = self.model.tie_encoder_decoder_embeddings
@@ -44,7 +56,9 @@ class Nematus(Task):
             return [Dictionary.build(*training)] * 2 if shared else [*map(Dictionary.build, training)]
         source, target = map(Dictionary.read, self.data.dictionaries)
         if shared and source != target:
-            raise InputError("model.tie_encoder_decoder_embeddings needs the same file twice in data.dictionaries.")
+            raise InputError(
+                "model.tie_encoder_decoder_embeddings needs the same file twice in data.dictionaries."
+            )
         return [source, target]
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
@@ -55,7 +69,9 @@ class Nematus(Task):
         from mgpu.models.nematus.network import build
 
         sides = zip(SIDES, self.sizes, strict=True)
-        return build(self.model, *(size or Dictionary.read(folder / f"{side}.json").size for side, size in sides))
+        return build(
+            self.model, *(size or Dictionary.read(folder / f"{side}.json").size for side, size in sides)
+        )
 
     def shorter(self, length: int) -> str | None:
         return f"data.maxlen={length - 1}"

@@ -1,0 +1,97 @@
+"""Building Horovod's last release, from 2023, against today's TensorFlow."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from mgpu.errors import MgpuError
+from mgpu.files import cache_path
+
+_RELEASE = "horovod==0.28.1"
+_NEEDS = ["setuptools", "wheel", "cffi", "cloudpickle", "packaging", "psutil", "pyyaml"]
+_CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+_PIP = [sys.executable, "-m", "pip"]
+
+_PATCHES = [
+    # Horovod's XLA ops need headers that have moved. mgpu keeps collectives outside XLA anyway.
+    ("horovod/tensorflow/CMakeLists.txt", 'tensorflow/xla_mpi_ops.cc")', 'tensorflow/mpi_ops.cc")'),
+    # TensorFlow no longer exports this function.
+    (
+        "horovod/tensorflow/mpi_ops.cc",
+        "#endif // HAVE_GPU\n",
+        "GpuStreamHandle stream_executor::gpu::AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}\n#endif // HAVE_GPU\n",
+    ),
+    # Current CUDA headers need C++17.
+    ("horovod/common/ops/cuda/CMakeLists.txt", "CMAKE_CUDA_STANDARD 11", "CMAKE_CUDA_STANDARD 17"),
+]
+
+
+def _nccl_folder() -> Path | None:
+    """NCCL from the `cuda` extra, if there is also a CUDA compiler to build against it."""
+    folder = Path(sysconfig.get_path("purelib"), "nvidia", "nccl")
+    return folder if folder.is_dir() and (_CUDA / "bin" / "nvcc").exists() else None
+
+
+def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
+    settings = {f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI")}
+    settings |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("GLOO", "PYTORCH", "MXNET")}
+    settings["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    settings["MAKEFLAGS"] = f"-j{len(os.sched_getaffinity(0))}"
+    if nccl:
+        (scratch / "libnccl.so").symlink_to(nccl / "lib" / "libnccl.so.2")  # The name that CMake looks for.
+        settings |= {
+            "HOROVOD_GPU_OPERATIONS": "NCCL",
+            "HOROVOD_CUDA_HOME": str(_CUDA),
+            "HOROVOD_NCCL_LINK": "SHARED",
+            "HOROVOD_NCCL_INCLUDE": str(nccl / "include"),
+            "HOROVOD_NCCL_LIB": str(scratch),
+            "LDFLAGS": f"-Wl,-rpath,{nccl / 'lib'}",
+            "HOROVOD_BUILD_CUDA_CC_LIST": os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", "75,80,86,89,90"),
+        }
+    return dict(os.environ) | settings
+
+
+def install(tell: Callable[[str], None]) -> None:
+    nccl = _nccl_folder()
+    # The wheel's run path points into this environment, so it is cached for this environment alone.
+    wheels = cache_path("horovod", _RELEASE, _PATCHES, sys.prefix, sys.version, version("tensorflow"), nccl)
+    log = wheels.with_suffix(".log")
+
+    def run(*command: str | Path, environment: dict[str, str] | None = None) -> None:
+        with log.open("a") as file:
+            if subprocess.run(command, env=environment, stdout=file, stderr=file).returncode:
+                raise MgpuError(
+                    f"Horovod could not be built. It needs a C++ compiler, make and cmake. See {log}."
+                )
+
+    run(*_PIP, "install", *_NEEDS)
+    if not any(wheels.glob("*.whl")):
+        tell(
+            f"Building Horovod for {'CUDA and NCCL' if nccl else 'MPI on the host'}, which takes a few minutes."
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            scratch, plain = Path(folder), ["--no-deps", "--no-build-isolation"]
+            run(*_PIP, "download", *plain, "--no-binary", "horovod", "--dest", scratch, _RELEASE)
+            with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch / "source", filter="data")
+            source = next((scratch / "source").iterdir())
+            for name, old, new in _PATCHES:
+                (source / name).write_text((source / name).read_text().replace(old, new, 1))
+            run(
+                *_PIP, "wheel", *plain, "--wheel-dir", wheels, source, environment=_environment(nccl, scratch)
+            )
+    run(*_PIP, "install", "--no-deps", "--force-reinstall", next(wheels.glob("*.whl")))
+    run(
+        sys.executable,
+        "-c",
+        f"import horovod.tensorflow as h; assert h.mpi_built() and bool(h.nccl_built()) is {bool(nccl)}",
+    )
+    tell("Horovod is installed, and imports.")

@@ -1,0 +1,93 @@
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mgpu.data.order import scramble, training_batches
+from mgpu.engine.layout import Layout
+from mgpu.engine.rate import learning_rate
+from mgpu.engine.split import Splitter, bucket, chunk_size
+from mgpu.recipe.settings import Train
+
+
+def examples(count, window):
+    return SimpleNamespace(lengths=np.random.default_rng(0).integers(1, 52, (count, 2)), sort_window=window)
+
+
+def take(batches, count):
+    return [batch.tolist() for batch in itertools.islice(batches, count)]
+
+
+@pytest.mark.parametrize("window", [1, 3, 20])
+def test_each_epoch_has_every_example_once_in_a_new_order(window):
+    batches = take(training_batches(examples(103, window), 10, seed=1, done=0), 22)
+    first, second = (list(itertools.chain(*epoch)) for epoch in (batches[:11], batches[11:]))
+    assert sorted(first) == sorted(second) == list(range(103))
+    assert set(batches[0]) != set(batches[11]) or window == 20
+    assert first != second
+
+
+def test_a_window_is_served_longest_first():
+    data = examples(100, 20)
+    longest = [data.lengths[batch].max() for batch in take(training_batches(data, 10, seed=1, done=0), 10)]
+    assert longest == sorted(longest, reverse=True)
+
+
+@pytest.mark.parametrize("done", [1, 3, 7, 11, 25])
+def test_resuming_continues_the_same_order(done):
+    data = examples(103, 3)
+    assert (
+        take(training_batches(data, 10, 5, done), 15)
+        == take(training_batches(data, 10, 5, 0), done + 15)[done:]
+    )
+
+
+def test_the_hash_behind_the_order_is_splitmix64():
+    assert scramble(np.array([0]), 0)[0] == 0xE220A8397B1DCDAF
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_split_has_every_example_once_and_nothing_larger_than_planned(seed):
+    chance = np.random.default_rng(seed)
+    data, stages, micros, batch_size = (int(chance.integers(1, high)) for high in (6, 3, 7, 100))
+    splitter = Splitter(Layout(data, stages, 1, micros), batch_size, (51, 51), False, whole_blocks=seed % 2)
+    lengths = chance.integers(1, chance.integers(2, 53), (chance.integers(1, batch_size + 1), 2))
+    split = splitter.split(lengths)
+    assert len(split) == micros if stages > 1 else 1 <= len(split) <= micros
+    assert all(len(micro) == data for micro in split)
+    parts = [part for micro in split for part in micro if len(part)]
+    assert sorted(np.concatenate(parts)) == list(range(len(lengths)))
+    for part in parts:
+        assert (
+            bucket(len(part)) * splitter.padded(lengths[part]).max(axis=0) <= splitter.worst_rows * 51
+        ).all()
+
+
+def test_the_split_is_by_cost_not_by_count():
+    lengths = np.array([[50, 50]] * 8 + [[5, 5]] * 56)
+    (parts,) = Splitter(Layout(data=2), 64, (50, 50), False, False).split(lengths)
+    assert [len(part) for part in parts] == [8, 56]
+
+
+def test_shapes_are_few_and_waste_little():
+    assert len({bucket(n) for n in range(1, 257)}) <= 40
+    assert all(n <= bucket(n) <= 1.125 * n + 1 for n in range(1, 5000))
+    assert all(0 < chunk_size(n, 1000) <= 1000 for n in range(5000))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step", "expected"),
+    [
+        ("constant", 5, 0.5),
+        ("constant", 999, 1.0),
+        ("exponential", 111, 0.55),
+        ("inverse_sqrt", 40, 0.55),
+        ("cosine", 11, 1.0),
+        ("cosine", 61, 0.55),
+        ("cosine", 999, 0.1),
+    ],
+)
+def test_learning_rate(schedule, step, expected):
+    train = Train(learning_rate=1, min_learning_rate=0.1, warmup_steps=10, decay_steps=100, schedule=schedule)
+    assert learning_rate(train, step) == pytest.approx(expected)

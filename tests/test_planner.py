@@ -1,0 +1,123 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from helpers import TINY_LM, mgpu, planner, records, sets, write_corpus
+from mgpu.errors import InputError
+from mgpu.plan.search import _balanced
+from mgpu.units import GIB, MIB
+
+WMT17 = ["nematus_wmt17", *sets("train.precision=float32")]
+
+
+def test_wmt17_on_eight_k80s_gives_all_of_them_work():
+    plan = json.loads(mgpu("plan", "--instance", "p2.8xlarge", "--json", *WMT17).stdout)
+    assert plan["parameters"] == 147_928_137 - 18_432  # Less the encoder's biases that are never used.
+    assert plan["fits"] and plan["extrapolated"] and plan["gain"] > 1
+    assert plan["layout"]["data"] * plan["layout"]["stages"] == len(plan["peak_bytes"]) == 8
+    assert 0 < min(plan["peak_bytes"]) <= max(plan["peak_bytes"]) < 11_330_676_327
+    shown = " ".join(mgpu("plan", "--instance", "p2.8xlarge", *WMT17).stdout.split())
+    for words in (
+        "extrapolated",
+        "decoder",
+        "activations",
+        "target_embedding/rows",
+        "slower",
+        "latency",
+        "CUDA 12",
+    ):
+        assert words in shown
+
+
+def test_a_users_own_instance_and_absent_gpus(tmp_path):
+    (tmp_path / "lab.yaml").write_text(
+        "{gpus: 3, gpu: X, memory: 8G, tflops: [9, null, null], memory_gbps: 400, link_gbps: 8}"
+    )
+    for devices in (["--instance", tmp_path / "lab.yaml"], ["--gpus", 3, "--memory", "6.5GiB"]):
+        plan = json.loads(mgpu("plan", *devices, "--json", *WMT17).stdout)
+        assert (len(plan["peak_bytes"]), plan["memory_limit"], plan["extrapolated"]) == (3, 6.5 * GIB, True)
+    assert "Did you mean p4d.24xlarge?" in mgpu("plan", "--instance", "p4.24xlarge", *WMT17, status=2).stderr
+
+
+def test_tighter_caps_give_leaner_plans_that_respect_pins():
+    overrides = ["train.precision=float32", "parallel.stages=1"]
+    plans = [planner("nematus_wmt17", overrides, 2, int(cap * GIB)).plan() for cap in (9, 2.2, 1.6)]
+    assert all(
+        plan.fits and max(plan.peak_bytes) < plan.memory_limit and plan.layout.data == 2 for plan in plans
+    )
+    assert plans[0].step_seconds < plans[1].step_seconds < plans[2].step_seconds
+    leaner = planner("nematus_wmt17", overrides, 2, 9 * GIB).tighter(plans[0])
+    assert leaner.needed_bytes < 0.9 * plans[0].needed_bytes and leaner.layout.stages == 1
+
+
+def test_a_model_far_larger_than_this_machine_is_planned_without_being_built():
+    huge = sets("model.state_size=32768", "model.num_layers=4", "model.vocab_size=1000000")
+    plan = json.loads(mgpu("plan", "lstm_lm", *huge, "--gpus", 64, "--memory", "200GiB", "--json").stdout)
+    assert plan["parameters"] > 60e9 and plan["fits"] and plan["layout"]["vocab"] > 1
+
+
+def test_when_nothing_fits_each_remedy_does():
+    model = ["lstm_lm", *sets("model.embedding_size=1024", "train.precision=float32")]
+    message = mgpu("launch", *model, "--cpus", 1, "--memory", "1GiB", status=2).stderr
+    assert "output_projection/rows" in message and "the instance g" in message
+    ranks, override = re.search(r"--cpus (\d+)", message)[1], re.search(r"--set (model\S+)", message)[1]
+    memory = re.search(r"([\d.]+ GiB) of memory", message)[1]
+    for remedy in (
+        ["--cpus", ranks, "--memory", "1GiB"],
+        ["--memory", memory],
+        ["--memory", "1GiB", "--set", override],
+    ):
+        assert json.loads(mgpu("plan", *model, *remedy, "--json").stdout)["fits"]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "pins", "message"),
+    [
+        (6, ["stages=6"], r"(?s)only 4 blocks.*data=2,stages=3,vocab=1"),
+        (4, ["data=3"], r"(?s)must be the device count, 4.*data=4,stages=1"),
+        (4, ["data=4", "vocab=3"], r"(?s)vocab must divide data.*data=4,stages=1,vocab=4"),
+    ],
+)
+def test_an_impossible_layout_lists_the_nearest(ranks, pins, message):
+    with pytest.raises(InputError, match=message):
+        planner("lstm_lm", [*TINY_LM, *(f"parallel.{pin}" for pin in pins)], ranks).plan()
+
+
+def test_stages_are_cut_by_cost():
+    assert _balanced(np.array([1.0, 1, 1, 1, 4]), 2) == (0, 4)
+    assert _balanced(np.array([9.0, 1, 1, 1, 1, 1]), 3) in [(0, 1, 3), (0, 1, 4)]
+
+
+def test_one_long_example_in_the_validation_set_is_planned_for(tmp_path):
+    train, valid = (
+        write_corpus(tmp_path / "train", [4] * 64),
+        write_corpus(tmp_path / "valid", [4] * 31 + [150]),
+    )
+    keys = [
+        f"data.train={train}",
+        "data.maxlen=150",
+        "train.batch_size=32",
+        "train.validate_every=2",
+        "train.samples=0",
+    ]
+    recipe = ["demo", *sets(*keys, f"data.valid={valid}", "parallel.xla=none", "train.precision=float32")]
+    assert (
+        "--set data.maxlen="
+        in mgpu(
+            "launch",
+            *recipe,
+            "--memory",
+            "32MiB",
+            "--layout",
+            "microbatches=1",
+            *sets("parallel.recompute=none"),
+            status=2,
+        ).stderr
+    )
+    result = mgpu("launch", *recipe, "--memory", "32MiB", "--steps", 2, "--out", tmp_path / "run")
+    assert "out of memory" not in result.stderr and len(records(tmp_path / "run", "valid_loss")) == 1
+    predicted = json.loads((tmp_path / "run" / "plan.json").read_text())["peak_bytes"][0]
+    first, last = (record["peak_bytes"][0] for record in records(tmp_path / "run"))
+    assert 12 * MIB < first == last <= predicted  # The peak was reached before step 1.

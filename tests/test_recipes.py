@@ -1,0 +1,95 @@
+import re
+
+import pytest
+
+from helpers import TESTS, mgpu, write_corpus
+from mgpu.cli.options import layout_overrides
+from mgpu.errors import InputError
+from mgpu.recipe.load import SHIPPED, find, load, to_yaml
+from mgpu.units import parse_size
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_recipes_load_say_that_their_data_is_a_sample_and_are_documented(path, tmp_path):
+    recipe = load(find(path.stem))
+    assert re.search(r"sample.*data\.train", path.read_text().splitlines()[0])
+    (tmp_path / "resolved.yaml").write_text(to_yaml(recipe.sections()))
+    assert load(tmp_path / "resolved.yaml") == recipe
+    manual = (TESTS.parent / "docs" / "recipes.md").read_text()
+    assert [
+        key for section in recipe.sections().values() for key in section if f"`{key}`" not in manual
+    ] == []
+
+
+def test_paths_are_relative_to_their_own_file_or_the_working_directory(tmp_path, monkeypatch):
+    write_corpus(tmp_path / "base", [3])
+    write_corpus(tmp_path / "here", [3])
+    (tmp_path / "base" / "base.yaml").write_text("extends: demo\ndata: {train: [source, target]}")
+    (tmp_path / "mine.yaml").write_bytes(
+        "\ufeffextends: base/base.yaml\r\ntrain:\r\n  learning_rate: 1e-4".encode()
+    )
+    monkeypatch.chdir(tmp_path / "here")
+    recipe = load(tmp_path / "mine.yaml", ["data.valid=[source, target]"])
+    assert recipe.data.train[0] == tmp_path / "base" / "source"
+    assert recipe.data.valid[1] == tmp_path / "here" / "target"
+    assert (recipe.train.learning_rate, recipe.model.state_size) == (1e-4, 64)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: demo\ntrain:\n  seed: 1\n  seed: 2", "line 4.*duplicate key"),
+        ("extends: recipe.yaml", "extends itself"),
+        ("extends: demo\ntrian: {}", "Did you mean train"),
+        ("extends: demo\ntrain: 3", "key: value"),
+        ("extends: demo\ntrain: {batch_size: true}", "train.batch_size: should be a number"),
+        ("extends: demo\ntrain: {sed: 1, batch_size: 0}", r"(?s)train\.seed.*train\.batch_size"),
+        ("model: {name: nematos}", "Did you mean nematus"),
+        ("extends: demo\ndata: {train: one.txt}", r"\[SOURCE, TARGET\]"),
+        ("", "YAML mapping"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("11GiB", 11 << 30), ("11G", 11 << 30), ("11 GB", 11 * 10**9), ("1.5gib", 3 << 29), ("64m", 64 << 20)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["data=2,data=2", "data", "data=0", "data=x", "stage=2"])
+def test_bad_layouts(text):
+    with pytest.raises(InputError, match="--layout"):
+        layout_overrides(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["demo", "--set", "train.batchsize=3"], "Did you mean train.batch_size?"),
+        (["demo", "--set", "batch_size=3"], "Did you mean train.batch_size?"),
+        (["demo", "--set", "data.train=[nowhere, long/target]"], "there is no file"),
+        (["demo", "--set", "data.train=[short/source, long/target]"], "has 1 lines but"),
+        (["demo", "--set", "train.init_from=short"], "holds no checkpoint"),
+        (["demo", "--gpus", "8"], "--cpus 8"),
+        (["demo", "--memory", "11"], "like 11GiB"),
+        (["demo", "--transport", "nccl"], "Use mpi"),
+        (["demo", "--out", "long"], "not an mgpu run"),
+        (["recipes/dmo.yaml"], "Did you mean demo?"),
+    ],
+)
+def test_bad_input_exits_2_with_one_message_and_leaves_nothing(tmp_path, arguments, message):
+    write_corpus(tmp_path / "short", [3])
+    write_corpus(tmp_path / "long", [3, 4])
+    before = set(tmp_path.rglob("*"))
+    result = mgpu("launch", *arguments, status=2, cwd=tmp_path)
+    assert message in result.stderr
+    assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
+    assert set(tmp_path.rglob("*")) == before
