@@ -54,7 +54,7 @@ class World:
 
     def _check(self, ranks: Ranks) -> None:
         values = np.arange(3 * len(ranks), dtype=np.float32)
-        found = self.gathered(ranks, self.summed(ranks, tf.constant(values * (self.rank + 1))))
+        found = self.gathered(ranks, self.summed(ranks, tf.multiply(values, self.rank + 1)))
         if not np.array_equal(np.ravel(found), values * (sum(ranks) + len(ranks))):
             raise MgpuError(f"The {self._name} transport gave wrong sums among ranks {ranks}.")
 

@@ -11,6 +11,7 @@ from mgpu.engine.layout import Layout
 
 _ROW_OVERHEAD = 16
 """A recurrent step reads all of its weights however few rows it has, which costs about this many rows."""
+_WORTHWHILE = 0.9
 
 
 def ceil_div(count: int, parts: int) -> int:
@@ -64,18 +65,25 @@ class Splitter:
         lengths = self.padded(lengths[order])
         loosest = self._cuts(lengths, np.inf)
         micros = most if self.layout.stages > 1 else min(ceil_div(len(loosest), data), most)
-        cuts = self._balanced(lengths, micros * data) if micros * data > 1 else loosest
+        cuts = self._balanced(lengths, micros * data)
         parts = np.split(order, cuts + [len(order)] * (micros * data - len(cuts)))
         return [parts[micro * data : (micro + 1) * data] for micro in range(micros)]
 
     def _balanced(self, lengths: np.ndarray, parts: int) -> list[int]:
-        low, high = 0.0, (2.0 * len(lengths) + _ROW_OVERHEAD) * sum(self.longest)
-        while high - low > 0.01 * high:
+        """Equal parts, unless others are clearly faster: every new row count costs a compilation."""
+        rows = ceil_div(len(lengths), parts)
+        equal = [*range(rows, len(lengths), rows), len(lengths)]
+        widest = np.maximum.reduceat(lengths, [0, *equal[:-1]])
+        high = float((bucket(rows) + _ROW_OVERHEAD) * widest.sum(axis=1).max())
+        if (bucket(rows) * widest > self.worst_rows * np.array(self.longest)).any():
+            high = (2.0 * len(lengths) + _ROW_OVERHEAD) * sum(self.longest)
+        elif rows == 1 or len(self._cuts(lengths, _WORTHWHILE * high)) > parts:
+            return equal
+        low = 0.0
+        while high - low > max(0.01 * high, 1):
             middle = (low + high) / 2
             low, high = (low, middle) if len(self._cuts(lengths, middle)) <= parts else (middle, high)
-            if parts >= len(lengths):
-                break
-        return self._cuts(lengths, high if parts < len(lengths) else 0)
+        return self._cuts(lengths, high)
 
     def _cuts(self, lengths: np.ndarray, most_cost: float) -> list[int]:
         """The ends of the fewest runs of examples that each fit in memory and cost at most `most_cost`."""

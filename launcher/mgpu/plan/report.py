@@ -76,7 +76,8 @@ def _why_lost(loser: Estimate, winner: Estimate) -> str:
         < winner.choice.splitter.worst_rows,
         "it exchanges more": True,
     }
-    return f"{loser.seconds / winner.seconds - 1:.0%} slower: {next(text for text, true in causes.items() if true)}"
+    cause = next(text for text, true in causes.items() if true)
+    return f"{loser.seconds / winner.seconds - 1:.0%} slower: {cause}"
 
 
 def _scaling(best: Estimate, gain: float) -> list[str]:
@@ -89,11 +90,11 @@ def _scaling(best: Estimate, gain: float) -> list[str]:
     larger = ranked(replace(free, batch_size=2 * problem.batch_size, batches=doubled))[0]
     fewer = ranked(replace(free, devices=problem.devices // 2))[0]
     notes = [
-        f"At {problem.batch_size / problem.devices:.3g} examples a device, fixed costs such as latency dominate."
+        f"At {problem.batch_size / problem.devices:.3g} examples a device, latency and fixed costs rule."
     ]
     if larger.fits and 2 * best.seconds > 1.15 * larger.seconds:
         notes.append(
-            f"train.batch_size={2 * problem.batch_size} would process {2 * best.seconds / larger.seconds:.1f}x "
+            f"train.batch_size={2 * problem.batch_size} would give {2 * best.seconds / larger.seconds:.1f}x "
             "the examples a second, but it changes the training."
         )
     if fewer.fits and fewer.seconds < 1.5 * best.seconds:

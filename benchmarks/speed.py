@@ -1,0 +1,89 @@
+"""Speed on two cores, beside the peers and the matrix-multiply peak. Needs an otherwise idle machine.
+
+Arguments choose among the parts: wmt17, lstm_lm, pipeline. The default is all.
+"""
+
+import statistics
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from mgpu.cluster.supervisor import environment, mpirun
+from runner import CORES, EUROPARL, EUROPARL_EPOCH, Run, launch, pinned, row, table
+
+PEERS = Path(__file__).with_name("peers")
+PRECISIONS = ("bfloat16", "float32")
+WMT17_FLOPS_PER_TOKEN = 646e6
+ORIGINAL_SHARE_OF_PEAK = 0.32
+"""Of the original Nematus, which needs an older TensorFlow and is not run here."""
+
+
+def peak(precision: str, cores: list[int]) -> float:
+    """GFLOP/s with these cores all busy at once."""
+    commands = [pinned([core], sys.executable, PEERS / "matmul.py", precision) for core in cores]
+    processes = [subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for c in commands]
+    return sum(float(process.communicate()[0]) for process in processes)
+
+
+def peer(script: str, tool: str, precision: str) -> float:
+    """In a network namespace, because TensorFlow's server listens on every interface."""
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    command = pinned(CORES, *isolated, *mpirun(2, sys.executable, str(PEERS / script), tool, precision))
+    return float(subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout)
+
+
+def typical(run: Run) -> float:
+    """Tokens/s of equal steps, by the peers' rule: the median after the first two."""
+    return run.steps[0]["tokens"] / statistics.median(step["seconds"] for step in run.steps[2:])
+
+
+def wmt17(float32_peak: float) -> None:
+    table("WMT17", "Layout", "Tokens/s", "Of float32 peak", "x original", "x one core", "First step")
+    for precision in PRECISIONS:
+        sets = [*EUROPARL, f"train.precision={precision}"]
+        runs = {"1 rank, 1 core": launch("nematus_wmt17", sets, EUROPARL_EPOCH, cores=CORES[:1])}
+        runs["2 ranks"] = launch("nematus_wmt17", sets, EUROPARL_EPOCH, "--cpus", 2, cold=True)
+        if precision == PRECISIONS[0]:
+            runs["1 rank, 2 cores"] = launch("nematus_wmt17", sets, EUROPARL_EPOCH, cold=True)
+        for name, run in runs.items():
+            speed = run.tokens_per_second(skip=0)
+            share = speed * WMT17_FLOPS_PER_TOKEN / 1e9 / float32_peak
+            gain = speed / runs["1 rank, 1 core"].tokens_per_second(skip=0)
+            figures = [f"{share:.0%}", f"{share / ORIGINAL_SHARE_OF_PEAK:.2f}", f"{gain:.2f}", f"{run.first_step_seconds:.0f} s"]
+            row(f"{precision}, {name}", run.layout, f"{speed:.0f}", *(["" for _ in figures] if gain == 1 else figures))
+
+
+def lstm_lm() -> None:
+    table("lstm_lm, tokens/s", *PRECISIONS)
+    for name, flags, cores in (("mgpu, 1 rank, 1 core", [], CORES[:1]), ("mgpu, 2 ranks", ["--cpus", 2], CORES)):
+        runs = [launch("lstm_lm", [f"train.precision={p}"], 8, *flags, cores=cores) for p in PRECISIONS]
+        row(name, *(f"{typical(run):.0f}" for run in runs))
+    for name, script, tool, package in (
+        ("Keras + MultiWorkerMirroredStrategy", "keras_lm.py", "mirrored", "keras"),
+        ("Keras + Horovod", "keras_lm.py", "horovod", "horovod"),
+        ("PyTorch DDP", "torch_lm.py", "ddp", "torch"),
+    ):
+        row(name, *(f"{peer(script, tool, p):.0f}" if find_spec(package) else f"needs {package}" for p in PRECISIONS))
+
+
+def pipeline() -> None:
+    deep = ["model.num_layers=8", "model.embedding_size=1024", "model.vocab_size=1000", "data.seq_length=64"]
+    table("Deep lstm_lm", "Layout", "Tokens/s", "x one core")
+    one = launch("lstm_lm", deep, 6, cores=CORES[:1])
+    for name, run in (("1 rank, 1 core", one), ("2 stages", launch("lstm_lm", deep, 6, "--cpus", 2, "--layout", "stages=2"))):
+        row(name, run.layout, f"{typical(run):.0f}", f"{typical(run) / typical(one):.2f}")
+
+
+def main(parts: list[str]) -> None:
+    table("Matrix-multiply peak, GFLOP/s", "1 core", "2 cores")
+    peaks = {precision: [peak(precision, CORES[:1]), peak(precision, CORES)] for precision in PRECISIONS}
+    for precision, figures in peaks.items():
+        row(precision, *map(round, figures))
+    known = {"wmt17": lambda: wmt17(peaks["float32"][1]), "lstm_lm": lstm_lm, "pipeline": pipeline}
+    for part in parts or known:
+        known[part]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
