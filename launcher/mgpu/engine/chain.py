@@ -65,7 +65,7 @@ class Chain:
             self.states[link.name] = [tf.TensorSpec([self.rows, *x.shape[1:]], x.dtype) for x in state]
 
             def trace(*inputs: tf.Tensor) -> None:
-                with tracing(Options(training=False, fuse=False)), bound([], []):
+                with tracing(Options(training=False)), bound([], []):
                     outputs = tf.nest.flatten(link.layer(*inputs, training=False))
                 for name, x in zip(link.writes, outputs, strict=False):
                     self.specs[name] = tf.TensorSpec(x.shape, x.dtype)

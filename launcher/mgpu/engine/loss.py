@@ -5,6 +5,8 @@ its own rows, the ranks exchange two numbers a token, and each takes its gradien
 are gone before the next chunk. A reduce-scatter returns the gradient of the hidden states.
 """
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import tensorflow as tf
 
@@ -28,7 +30,7 @@ class LossPasses:
         self._tiles = [
             range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)
         ]
-        self._limit, self._options = plan.loss_chunk, Options(fuse=plan.xla != "none")
+        self._plan = plan
         self._losses: Tensors = []
         self.guessing = False
         """Whether to leave the likeliest id of each target in `guesses`, for this rank's rows of the table."""
@@ -46,6 +48,11 @@ class LossPasses:
             autograph=False,
         )
 
+    def _tracing(self, tile: range) -> AbstractContextManager[None]:
+        """On CPU, compiling for the short last tile at every chunk size would cost more than it saves."""
+        whole = len(tile) == self._plan.loss_tile
+        return tracing(Options(fuse=self._plan.xla == "blocks" or (self._plan.xla == "kernels" and whole)))
+
     def _tile(self, tile: range, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         rows, bias = (self._store.value(w, tile) for w in (self._layer.table.rows, self._layer.bias))
         return rows, bias, targets - (self._rows.start + tile.start)
@@ -55,7 +62,7 @@ class LossPasses:
         logits: Tensors = []
         statistics: Tensors = []
         for tile in self._tiles:  # One after another, so that each is used while it is in cache.
-            with tf.control_dependencies(statistics[-1:]), tracing(self._options):
+            with tf.control_dependencies(statistics[-1:]), self._tracing(tile):
                 scores, numbers = self._layer.score(hidden, *self._tile(tile, targets))
             logits.append(scores)
             statistics.append(numbers)
@@ -76,7 +83,7 @@ class LossPasses:
         total = tf.zeros(tf.shape(hidden))
         done: Tensors = []
         for tile, scores in zip(self._tiles, logits, strict=True):
-            with tf.control_dependencies([total, *done]), tracing(self._options):
+            with tf.control_dependencies([total, *done]), self._tracing(tile):
                 d_hidden, *parts = layer.differentiate(
                     scores, hidden, *self._tile(tile, targets), normaliser, weights
                 )
@@ -100,7 +107,7 @@ class LossPasses:
         hidden = self._world.gathered(group, tf.cast(hidden, self._dtype))
 
         places = np.flatnonzero(targets != PADDING).astype(np.int32)
-        size = chunk_size(len(places), self._limit)
+        size = chunk_size(len(places), self._plan.loss_chunk)
         parts = [
             self._chunk(hidden, places[i : i + size], targets, size, work.seed)
             for i in range(0, max(len(places), 1), size)

@@ -18,6 +18,7 @@ Reader = Callable[[str, int, np.ndarray], None]
 """Fills an array with the named weight's elements, from the given one on."""
 
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_WORTH_COMPILING = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class _Piece:
     gradients: tf.Tensor
     state: dict[str, tf.Variable]
     """The optimizer's slots, and a float32 master copy if the working weights have 16 bits."""
+    fused: bool
 
 
 def _update(
@@ -50,10 +52,10 @@ def _squares(gradient: tf.Tensor) -> tf.Tensor:
 class Optimizer:
     def __init__(self, name: str, store: Store, world: World, fuse: bool) -> None:
         self.kinds = (WEIGHTS, *SLOTS[name])
-        self._name, self._world = name, world
+        self._name, self._world, self._fuse = name, world, fuse
         self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
-        compiled = functools.partial(tf.function, jit_compile=fuse, autograph=False, reduce_retracing=True)
-        self._update, self._squares = compiled(_update), compiled(_squares)
+        traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
+        self._update, self._squares = ({jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares))
         self._gradients = [
             view(bucket.gradients, first, min(PIECE, bucket.size - first))
             for bucket in store.buckets
@@ -65,9 +67,8 @@ class Optimizer:
         for first in range(bucket.first, bucket.first + bucket.share, PIECE):
             count = min(PIECE, bucket.first + bucket.share - first)
             state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
-            yield _Piece(
-                first, view(bucket.weights, first, count), view(bucket.gradients, first, count), state
-            )
+            views = view(bucket.weights, first, count), view(bucket.gradients, first, count)
+            yield _Piece(first, *views, state, fused=self._fuse and count >= _WORTH_COMPILING)
 
     def load(self, kind: str, read: Reader) -> None:
         for bucket, pieces in self._pieces.items():
@@ -98,7 +99,7 @@ class Optimizer:
         arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
-                write(piece.weights, self._update(piece.weights, piece.gradients, piece.state, *arguments))
+                write(piece.weights, self._update[piece.fused](piece.weights, piece.gradients, piece.state, *arguments))
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self.clear()
         self._world.finish()
@@ -106,7 +107,7 @@ class Optimizer:
     def squared_norm(self) -> float:
         """Of this rank's parts of the gradient, which no other rank counts."""
         return float(
-            tf.reduce_sum([self._squares(p.gradients) for pieces in self._pieces.values() for p in pieces])
+            tf.reduce_sum([self._squares[p.fused](p.gradients) for pieces in self._pieces.values() for p in pieces])
         )
 
     def clear(self) -> None:

@@ -11,7 +11,7 @@ from mgpu.layers.taps import Taps
 from mgpu.layers.tracing import times, wide
 from mgpu.models.nematus.settings import Model
 
-Term = tuple[tf.Tensor, tf.Tensor | None, tf.Tensor | None, tf.Tensor | None]
+Term = tuple[tf.Tensor, tf.Tensor, tf.Tensor | None, tf.Tensor | None]
 """A product with the bias, gain and offset that `finish` applies to it."""
 
 
@@ -84,7 +84,8 @@ class Projection(keras.Layer):
 
     def term(self, product: tf.Tensor) -> Term:
         bias, gain, offset = (v if v is None else v.value for v in (self.bias, self.gain, self.offset))
-        return product, bias, gain, offset
+        # Zeros for a missing bias let cells with and without one share a compiled kernel.
+        return product, tf.zeros(product.shape[-1], self.variable_dtype) if bias is None else bias, gain, offset
 
     def whole(self, x: tf.Tensor, masks: Context) -> tf.Tensor:
         return finish(self.term(self.over_time(x, masks)))
@@ -97,7 +98,7 @@ def dropout_masks(projections: list[Projection], noise: tf.Tensor, training: boo
 
 def finish(term: Term) -> tf.Tensor:
     product, bias, gain, offset = term
-    x = wide(product) if bias is None else wide(product) + bias
+    x = wide(product) + bias
     if gain is None:
         return x
     x -= tf.reduce_mean(x, -1, keepdims=True)
