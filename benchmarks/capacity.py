@@ -24,7 +24,9 @@ CASES = [
 
 
 def main() -> None:
-    table("Model", "Float32 weights", "Devices", "Cap", "Layout", "Peak", "x the most on one device", "Retried")
+    table(
+        "Model", "Float32 weights", "Devices", "Cap", "Layout", "Peak", "x the most on one device", "Retried"
+    )
     for name, recipe, sets, devices, cap in CASES:
         run = launch(recipe, sets, 2, "--cpus", devices, "--memory", f"{cap}MiB")
         count = run.plan["parameters"]

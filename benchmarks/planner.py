@@ -24,16 +24,29 @@ class Model:
 
 
 def nematus(width: int, depth: int, words: int, precision: str) -> Model:
-    sizes = {"state_size": width, "embedding_size": width // 2, "source_vocab_size": words, "target_vocab_size": words}
+    sizes = {
+        "state_size": width,
+        "embedding_size": width // 2,
+        "source_vocab_size": words,
+        "target_vocab_size": words,
+    }
     sizes |= {"rnn_enc_transition_depth": depth, "rnn_dec_base_transition_depth": 2 * depth}
-    sets = [*EUROPARL, *(f"model.{key}={value}" for key, value in sizes.items()), f"train.precision={precision}"]
+    sets = [
+        *EUROPARL,
+        *(f"model.{key}={value}" for key, value in sizes.items()),
+        f"train.precision={precision}",
+    ]
     return Model(f"nematus {width}, depth {depth}, {words} words, {precision}", "nematus_wmt17", sets)
 
 
 def lstm_lm(width: int, layers: int, words: int, batch: int, precision: str) -> Model:
     sizes = {"state_size": width, "embedding_size": width, "num_layers": layers, "vocab_size": words}
     sets = [*(f"model.{key}={value}" for key, value in sizes.items()), f"train.batch_size={batch}"]
-    return Model(f"lstm_lm {layers} x {width}, {words} words, batch {batch}, {precision}", "lstm_lm", [*sets, f"train.precision={precision}"])
+    return Model(
+        f"lstm_lm {layers} x {width}, {words} words, batch {batch}, {precision}",
+        "lstm_lm",
+        [*sets, f"train.precision={precision}"],
+    )
 
 
 TRANSLATOR = nematus(256, 1, 12000, "bfloat16")
@@ -64,7 +77,16 @@ class Cases:
         self.time += [run.plan["step_seconds"] / measured] * timed
         shown = " ".join(f"{ratio:.2f}" for ratio in ratios)
         times = [f"{measured:.3f}", f"{self.time[-1]:.2f}"] if timed else ["", ""]
-        row(model.name, cap or "", pins, run.layout, f"{max(run.peaks) / MIB:.0f}", shown, *times, "retried" * run.retried)
+        row(
+            model.name,
+            cap or "",
+            pins,
+            run.layout,
+            f"{max(run.peaks) / MIB:.0f}",
+            shown,
+            *times,
+            "retried" * run.retried,
+        )
         return run, measured
 
 
@@ -73,10 +95,22 @@ def fixed(cases: Cases) -> list[str]:
     for model in (TRANSLATOR, WIDE, DEEP):
         pinned = [*LAYOUTS, *["stages=2 split=time"] * (model.recipe == "lstm_lm")]
         tried = [cases.run(model, 2, pins) for pins in pinned]
-        chosen = json.loads(subprocess.run(mgpu("plan", model.recipe, model.sets, "--cpus", 2, "--json"), capture_output=True).stdout)
-        own = next(s for run, s in tried if all(run.plan[key] == chosen[key] for key in ("layout", "along_time")))
-        verdicts.append(f"{model.name}: the chosen layout takes {own / min(s for _, s in tried):.2f}x the fastest one's time")
-    for model, by_hand in ((TRANSLATOR, ["data=2 vocab=2"]), (WIDE, ["data=2 vocab=2", "stages=2"]), (DEEP, ["stages=2 split=rows"])):
+        chosen = json.loads(
+            subprocess.run(
+                mgpu("plan", model.recipe, model.sets, "--cpus", 2, "--json"), capture_output=True
+            ).stdout
+        )
+        own = next(
+            s for run, s in tried if all(run.plan[key] == chosen[key] for key in ("layout", "along_time"))
+        )
+        verdicts.append(
+            f"{model.name}: the chosen layout takes {own / min(s for _, s in tried):.2f}x the fastest one's time"
+        )
+    for model, by_hand in (
+        (TRANSLATOR, ["data=2 vocab=2"]),
+        (WIDE, ["data=2 vocab=2", "stages=2"]),
+        (DEEP, ["stages=2 split=rows"]),
+    ):
         # No cap below a run's peak can hold it, so this is at most 15% above the smallest that works.
         least = min(max(cases.run(model, 2, f"{pins} {LEAN}")[0].peaks) for pins in by_hand)
         try:
@@ -97,11 +131,20 @@ def drawn(cases: Cases, seed: int) -> None:
         if chance.random() < 0.3:
             model = nematus(pick([128, 192, 320]), pick([1, 2]), chance.randrange(4000, 30000), precision)
         else:
-            sizes = pick([300, 384, 512, 768, 1024]), pick([1, 2, 3, 4]), chance.randrange(2000, 40000), pick([16, 24, 48, 80])
+            sizes = (
+                pick([300, 384, 512, 768, 1024]),
+                pick([1, 2, 3, 4]),
+                chance.randrange(2000, 40000),
+                pick([16, 24, 48, 80]),
+            )
             model = lstm_lm(*sizes, precision)
         pins = pick(["", "stages=1", "stages=1 vocab=1", f"stages={min(ranks, 3 if ranks == 3 else 2)}"])
         sets = [*model.sets, *(f"parallel.{pin}" for pin in pins.split())]
-        free = json.loads(subprocess.run(mgpu("plan", model.recipe, sets, "--cpus", ranks, "--json"), capture_output=True).stdout)
+        free = json.loads(
+            subprocess.run(
+                mgpu("plan", model.recipe, sets, "--cpus", ranks, "--json"), capture_output=True
+            ).stdout
+        )
         stage = max(free["stage_memory"], key=lambda stage: sum(stage.values()))
         flexible = stage["activations"] + stage["buffers"]
         cap = int((sum(stage.values()) - chance.uniform(-0.2, 0.4) * flexible) / MIB)
@@ -117,7 +160,10 @@ def latency() -> list[float]:
     seconds = []
     with tempfile.TemporaryDirectory() as cache:
         for _ in range(2):
-            start, command = time.perf_counter(), mgpu("plan", "nematus_wmt17", [], "--instance", "p2.8xlarge")
+            start, command = (
+                time.perf_counter(),
+                mgpu("plan", "nematus_wmt17", [], "--instance", "p2.8xlarge"),
+            )
             subprocess.run(command, env=os.environ | {"MGPU_CACHE": cache}, capture_output=True, check=True)
             seconds.append(time.perf_counter() - start)
     return seconds
@@ -125,12 +171,24 @@ def latency() -> list[float]:
 
 def main(seed: int) -> None:
     cases = Cases()
-    table("Model", "Cap", "Pins", "Layout", "Peak, MiB", "Predicted / measured peak", "Step, s", "Predicted / measured step", "")
+    table(
+        "Model",
+        "Cap",
+        "Pins",
+        "Layout",
+        "Peak, MiB",
+        "Predicted / measured peak",
+        "Step, s",
+        "Predicted / measured step",
+        "",
+    )
     verdicts = fixed(cases)
     drawn(cases, seed)
     errors = [abs(ratio - 1) for ratio in cases.time]
     print(f"\n{cases.count} runs, of which {cases.retried} ran out of memory")
-    print(f"Predicted / measured peak: least {min(cases.memory):.3f}, median {statistics.median(cases.memory):.3f}, most {max(cases.memory):.3f}")
+    print(
+        f"Predicted / measured peak: least {min(cases.memory):.3f}, median {statistics.median(cases.memory):.3f}, most {max(cases.memory):.3f}"
+    )
     print(f"Error of the step time: median {statistics.median(errors):.0%}, most {max(errors):.0%}")
     print(*verdicts, sep="\n")
     print("Planning for p2.8xlarge: {:.1f} s, then {:.2f} s from the cache".format(*latency()))

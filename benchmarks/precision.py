@@ -21,7 +21,9 @@ SETS = [
 
 
 def curve(precision: str, seed: int, core: int) -> list[str]:
-    run = launch("nematus_wmt17", [*SETS, f"train.precision={precision}", f"train.seed={seed}"], STEPS, cores=[core])
+    run = launch(
+        "nematus_wmt17", [*SETS, f"train.precision={precision}", f"train.seed={seed}"], STEPS, cores=[core]
+    )
     return [precision, str(seed), *(f"{record['valid_loss']:.3f}" for record in run.validations)]
 
 

@@ -51,13 +51,20 @@ def pinned(cores: Sequence[int], *command: object) -> list[str]:
     return ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)]
 
 
-def mgpu(verb: str, recipe: str, sets: Sequence[str], *flags: object, cores: Sequence[int] = CORES) -> list[str]:
+def mgpu(
+    verb: str, recipe: str, sets: Sequence[str], *flags: object, cores: Sequence[int] = CORES
+) -> list[str]:
     overrides = [word for override in sets for word in ("--set", override)]
     return pinned(cores, sys.executable, "-m", "mgpu", verb, recipe, *overrides, *flags)
 
 
 def launch(
-    recipe: str, sets: Sequence[str], steps: int, *flags: object, cores: Sequence[int] = CORES, cold: bool = False
+    recipe: str,
+    sets: Sequence[str],
+    steps: int,
+    *flags: object,
+    cores: Sequence[int] = CORES,
+    cold: bool = False,
 ) -> Run:
     """`cold` starts from an empty cache, as the first launch on a new machine does."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -65,7 +72,9 @@ def launch(
         environment = os.environ | ({"MGPU_CACHE": scratch} if cold else {})
         command = mgpu("launch", recipe, sets, *flags, "--steps", steps, "--out", out, cores=cores)
         start, said = time.perf_counter(), ""
-        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        ) as process:
             for line in process.stderr or ():
                 said += line
                 first = first or line.startswith("step 1/") * (time.perf_counter() - start)
@@ -73,7 +82,9 @@ def launch(
             raise RuntimeError(f"{' '.join(command)}\n{said}")
         records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         trained, validated = ([r for r in records if key in r] for key in ("loss", "valid_loss"))
-        return Run(json.loads((out / "plan.json").read_text()), trained, validated, first, "out of memory" in said)
+        return Run(
+            json.loads((out / "plan.json").read_text()), trained, validated, first, "out of memory" in said
+        )
 
 
 def row(*cells: object) -> None:

@@ -30,7 +30,9 @@ def peer(script: str, tool: str, precision: str) -> float:
     """In a network namespace, because TensorFlow's server listens on every interface."""
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     command = pinned(CORES, *isolated, *mpirun(2, sys.executable, str(PEERS / script), tool, precision))
-    return float(subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout)
+    return float(
+        subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stdout
+    )
 
 
 def typical(run: Run) -> float:
@@ -50,13 +52,26 @@ def wmt17(float32_peak: float) -> None:
             speed = run.tokens_per_second(skip=0)
             share = speed * WMT17_FLOPS_PER_TOKEN / 1e9 / float32_peak
             gain = speed / runs["1 rank, 1 core"].tokens_per_second(skip=0)
-            figures = [f"{share:.0%}", f"{share / ORIGINAL_SHARE_OF_PEAK:.2f}", f"{gain:.2f}", f"{run.first_step_seconds:.0f} s"]
-            row(f"{precision}, {name}", run.layout, f"{speed:.0f}", *(["" for _ in figures] if gain == 1 else figures))
+            figures = [
+                f"{share:.0%}",
+                f"{share / ORIGINAL_SHARE_OF_PEAK:.2f}",
+                f"{gain:.2f}",
+                f"{run.first_step_seconds:.0f} s",
+            ]
+            row(
+                f"{precision}, {name}",
+                run.layout,
+                f"{speed:.0f}",
+                *(["" for _ in figures] if gain == 1 else figures),
+            )
 
 
 def lstm_lm() -> None:
     table("lstm_lm, tokens/s", *PRECISIONS)
-    for name, flags, cores in (("mgpu, 1 rank, 1 core", [], CORES[:1]), ("mgpu, 2 ranks", ["--cpus", 2], CORES)):
+    for name, flags, cores in (
+        ("mgpu, 1 rank, 1 core", [], CORES[:1]),
+        ("mgpu, 2 ranks", ["--cpus", 2], CORES),
+    ):
         runs = [launch("lstm_lm", [f"train.precision={p}"], 8, *flags, cores=cores) for p in PRECISIONS]
         row(name, *(f"{typical(run):.0f}" for run in runs))
     for name, script, tool, package in (
@@ -64,14 +79,23 @@ def lstm_lm() -> None:
         ("Keras + Horovod", "keras_lm.py", "horovod", "horovod"),
         ("PyTorch DDP", "torch_lm.py", "ddp", "torch"),
     ):
-        row(name, *(f"{peer(script, tool, p):.0f}" if find_spec(package) else f"needs {package}" for p in PRECISIONS))
+        row(
+            name,
+            *(
+                f"{peer(script, tool, p):.0f}" if find_spec(package) else f"needs {package}"
+                for p in PRECISIONS
+            ),
+        )
 
 
 def pipeline() -> None:
     deep = ["model.num_layers=8", "model.embedding_size=1024", "model.vocab_size=1000", "data.seq_length=64"]
     table("Deep lstm_lm", "Layout", "Tokens/s", "x one core")
     one = launch("lstm_lm", deep, 6, cores=CORES[:1])
-    for name, run in (("1 rank, 1 core", one), ("2 stages", launch("lstm_lm", deep, 6, "--cpus", 2, "--layout", "stages=2"))):
+    for name, run in (
+        ("1 rank, 1 core", one),
+        ("2 stages", launch("lstm_lm", deep, 6, "--cpus", 2, "--layout", "stages=2")),
+    ):
         row(name, run.layout, f"{typical(run):.0f}", f"{typical(run) / typical(one):.2f}")
 
 

@@ -103,21 +103,19 @@ def test_one_long_example_in_the_validation_set_is_planned_for(tmp_path):
         "train.samples=0",
     ]
     recipe = ["demo", *sets(*keys, f"data.valid={valid}", "parallel.xla=none", "train.precision=float32")]
-    assert (
-        "--set data.maxlen="
-        in mgpu(
-            "launch",
-            *recipe,
-            "--memory",
-            "32MiB",
-            "--layout",
-            "microbatches=1",
-            *sets("parallel.recompute=none"),
-            status=2,
-        ).stderr
-    )
+    pinned = ["--layout", "microbatches=1", "--memory", "32MiB"]
+    assert "nothing pinned" in mgpu("launch", *recipe, *pinned, status=2).stderr
     result = mgpu("launch", *recipe, "--memory", "32MiB", "--steps", 2, "--out", tmp_path / "run")
     assert "out of memory" not in result.stderr and len(records(tmp_path / "run", "valid_loss")) == 1
     predicted = json.loads((tmp_path / "run" / "plan.json").read_text())["peak_bytes"][0]
     first, last = (record["peak_bytes"][0] for record in records(tmp_path / "run"))
     assert 12 * MIB < first == last <= predicted  # The peak was reached before step 1.
+
+
+def test_a_shorter_maximum_length_is_offered_when_it_would_fit():
+    plan = planner(
+        "lstm_lm", [*TINY_LM, "data.seq_length=2000", "model.state_size=512"], memory=64 * MIB
+    ).plan()
+    (override,) = (remedy.split()[-1] for remedy in plan.remedies if "shorter" in remedy)
+    assert not plan.fits
+    assert planner("lstm_lm", [*TINY_LM, override, "model.state_size=512"], memory=64 * MIB).plan().fits

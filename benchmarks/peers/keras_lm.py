@@ -13,7 +13,9 @@ tool, precision = sys.argv[1:]
 rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
 os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
 workers = ["127.0.0.1:23451", "127.0.0.1:23452"]
-os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}})
+os.environ["TF_CONFIG"] = json.dumps(
+    {"cluster": {"worker": workers}, "task": {"type": "worker", "index": rank}}
+)
 
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
@@ -48,7 +50,9 @@ with strategy.scope():
 def replica_step(ids: tf.Tensor) -> tf.Tensor:
     with tf.GradientTape() as tape:
         logits = tf.cast(model(ids[:, :-1], training=True), tf.float32)
-        loss = tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(ids[:, 1:], logits)) / (BATCH * LENGTH)
+        loss = tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(ids[:, 1:], logits)) / (
+            BATCH * LENGTH
+        )
     if tool == "horovod":
         tape = hvd.DistributedGradientTape(tape, op=hvd.Sum)
     gradients = tape.gradient(loss, [variable.value for variable in model.trainable_variables])

@@ -104,7 +104,10 @@ class Trace:
         return results
 
 
-def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool) -> Trace:
+def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: bool = False) -> Trace:
+    """`sliced`: the block will run on short ranges of time."""
+    span = RECOMPUTE_SPAN if recompute == "time" else 0
+    options = Options(fuse=fuse, span=span, transpose=fuse and chain.dtype == tf.bfloat16 and not sliced)
     variables = block.layer.weights
     groups = [
         [tf.TensorSpec(weight.shape, chain.storage_dtype(weight)) for weight in variables],
@@ -117,7 +120,7 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool) -> Trace
         weights, inputs, d_outputs = tf.nest.pack_sequence_as(groups, flat)
         names = [*block.reads, *(None for _ in chain.states[block.name])]
         sources = [x for name, x in zip(names, inputs, strict=True) if name not in chain.fields]
-        with tracing(Options(fuse=fuse, span=RECOMPUTE_SPAN if recompute == "time" else 0)):
+        with tracing(options):
             with bound(variables, weights):
                 outputs = tf.nest.flatten(block.layer(*inputs, training=True))
             gradients = tf.gradients(outputs, sources + weights, d_outputs)

@@ -55,7 +55,9 @@ class Optimizer:
         self._name, self._world, self._fuse = name, world, fuse
         self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-        self._update, self._squares = ({jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares))
+        self._update, self._squares = (
+            {jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares)
+        )
         self._gradients = [
             view(bucket.gradients, first, min(PIECE, bucket.size - first))
             for bucket in store.buckets
@@ -99,7 +101,10 @@ class Optimizer:
         arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
-                write(piece.weights, self._update[piece.fused](piece.weights, piece.gradients, piece.state, *arguments))
+                write(
+                    piece.weights,
+                    self._update[piece.fused](piece.weights, piece.gradients, piece.state, *arguments),
+                )
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self.clear()
         self._world.finish()
@@ -107,7 +112,9 @@ class Optimizer:
     def squared_norm(self) -> float:
         """Of this rank's parts of the gradient, which no other rank counts."""
         return float(
-            tf.reduce_sum([self._squares[p.fused](p.gradients) for pieces in self._pieces.values() for p in pieces])
+            tf.reduce_sum(
+                [self._squares[p.fused](p.gradients) for pieces in self._pieces.values() for p in pieces]
+            )
         )
 
     def clear(self) -> None:

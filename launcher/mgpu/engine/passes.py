@@ -52,7 +52,7 @@ class BlockPasses:
     def __init__(self, block: Block, chain: Chain, store: Store, plan: Plan) -> None:
         self._block, self._chain, self._store, self._xla = block, chain, store, plan.xla
         recompute = plan.recompute[block.name]
-        self._trace = trace(chain, block, recompute, fuse=plan.xla == "kernels")
+        self._trace = trace(chain, block, recompute, fuse=plan.xla == "kernels", sliced=plan.along_time)
         self._parts = self._trace.parts(recompute)
         self._functions = [self._compile(part) for part in self._parts]
         self._sources = [name for name in block.reads if name not in chain.fields]

@@ -91,6 +91,7 @@ class _Loop:
         self.constants = [*context.values(), *(weight.value for weight in cell.weights)]
         self.options, self.reverse = options(), reverse
         self.length = keras.ops.shape(inputs[0])[0]
+        self.transposed: dict[int, tf.Tensor] = {}
         self.span = self.options.span or self.length
         self.spans = (self.length + self.span - 1) // self.span
         tf.function(self._discover, autograph=False).get_concrete_function()
@@ -136,7 +137,7 @@ class _Loop:
 
         def body(i: tf.Tensor, carry: Any) -> Any:
             state, outputs, kept = carry
-            taps, time = Taps(), self._time(first + i)
+            taps, time = Taps(self.transposed), self._time(first + i)
             values, following = self._step(taps, _at(self.inputs, time), state, self.constants)
             outputs = outputs and _write(outputs, time, values)
             return list(following), outputs, kept and _write(kept, i, [*state, *taps.results])
@@ -151,6 +152,9 @@ class _Loop:
     def forward(self) -> Tensors:
         outputs = _arrays(self.output_specs, self.length)
         if not self.options.span:
+            for index, weight in enumerate(self.cell.weights, len(self.names)):
+                if self.options.transpose and index in self.multiplied:
+                    self.transposed[id(weight)] = tf.transpose(self.constants[index])
             state, outputs, self.kept = self._run(0, self.length, self.state, outputs, self.options.training)
             return [*_stack(outputs), *state]
 

@@ -15,7 +15,9 @@ Matrix: TypeAlias = keras.Variable | tf.Tensor
 class Taps:
     """Runs a step, noting the result of each operation in `results`."""
 
-    def __init__(self) -> None:
+    def __init__(self, transposed: dict[int, tf.Tensor] | None = None) -> None:
+        """`transposed` has copies to use in place of some weights, by their `id`."""
+        self._transposed = transposed or {}
         self.results: list[tf.Tensor] = []
 
     def product(self, x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
@@ -24,7 +26,10 @@ class Taps:
         The matrix's gradient is taken after the loop, as one product over all steps.
         """
         value = tf.cast(matrix, x.dtype)
-        y = tf.matmul(x, value) if value.shape.rank == 2 else tf.matmul(x[:, None], value)[:, 0]
+        if id(matrix) in self._transposed:
+            y = times_transposed(x, self._transposed[id(matrix)])
+        else:
+            y = tf.matmul(x, value) if value.shape.rank == 2 else tf.matmul(x[:, None], value)[:, 0]
         self.results.append(y)
         return y
 

@@ -141,7 +141,7 @@ class Planner:
 
     def _remedies(self, problem: Problem, report: Report) -> list[str]:
         """The smallest change of each kind with which a plan fits."""
-        free = replace(problem, pins=Parallel())
+        free = replace(problem, pins=Parallel(xla=problem.pins.xla))
         flag = "--gpus" if self._hardware.gpu else "--cpus"
 
         def fitting(problem: Problem) -> Estimate | None:
@@ -149,14 +149,15 @@ class Planner:
 
         found = [f"{size(1.01 * report.needed_bytes + MIB)} of memory on each device"]
         if problem.pins != free.pins and (unpinned := fitting(free)):
-            found.append(f"nothing pinned: the planner then chooses {unpinned.choice.layout}")
+            return [*found, f"nothing pinned: the planner then chooses {unpinned.choice.layout}"]
+        unpin = ", with nothing pinned" * (problem.pins != free.pins)
         counts = sorted({problem.devices + more for more in (1, 2)} | {2**power for power in range(7)})
         counts = [
             n for n in counts if n > problem.devices and n * problem.memory > 8 * problem.profile.parameters
         ]
         if count := next((n for n in counts if fitting(replace(free, devices=n))), None):
-            found.append(f"{count - problem.devices} more of these devices: {flag} {count}")
-        lengths = [max(problem.longest) * share // 8 for share in (7, 6, 5, 4, 3, 2)]
+            found.append(f"{count - problem.devices} more of these devices: {flag} {count}{unpin}")
+        lengths = [max(problem.longest) * share // 8 for share in range(7, 0, -1)]
         for length in [n for n in lengths if n > 1 and self._task.shorter(n)]:
             if fitting(_shortened(problem, length)):
                 found.append(f"shorter examples: --set {self._task.shorter(length)}")
@@ -176,7 +177,9 @@ class Planner:
             if suits and fitting(
                 replace(free, devices=machine.count, memory=machine.memory, cores=None, rates=rates)
             ):
-                found.append(f"the instance {name}, with {machine.count} {machine.gpu.gpu} (extrapolated)")
+                found.append(
+                    f"the instance {name}, with {machine.count} {machine.gpu.gpu} (extrapolated){unpin}"
+                )
                 break
         return found
 
