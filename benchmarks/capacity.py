@@ -3,7 +3,7 @@
 from runner import EUROPARL, MIB, launch, row, table
 
 ADAM_BYTES = 16
-"""For each weight, at the least: itself, its gradient and two moments. No more than cap / 16 fit on a device."""
+"""A weight, its gradient and two moments. So no more than cap / 16 weights fit on one device."""
 
 
 def language_model(words: int, width: int, layers: int) -> list[str]:
@@ -25,13 +25,32 @@ CASES = [
 
 def main() -> None:
     table(
-        "Model", "Float32 weights", "Devices", "Cap", "Layout", "Peak", "x the most on one device", "Retried"
+        "Model",
+        "Float32 weights",
+        "Devices",
+        "Cap",
+        "Layout",
+        "Peak",
+        "Predicted",
+        "x the most on one device",
+        "Retried",
     )
     for name, recipe, sets, devices, cap in CASES:
         run = launch(recipe, sets, 2, "--cpus", devices, "--memory", f"{cap}MiB")
+        predicted = f"{max(run.plan['peak_bytes']) / MIB:.0f} MiB"
         count = run.plan["parameters"]
         peak, growth = f"{max(run.peaks) / MIB:.0f} MiB", f"{count * ADAM_BYTES / (cap * MIB):.2f}"
-        row(name, f"{4 * count / MIB:.0f} MiB", devices, f"{cap} MiB", run.layout, peak, growth, run.retried)
+        row(
+            name,
+            f"{4 * count / MIB:.0f} MiB",
+            devices,
+            f"{cap} MiB",
+            run.layout,
+            peak,
+            predicted,
+            growth,
+            run.retried,
+        )
 
 
 if __name__ == "__main__":

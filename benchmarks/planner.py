@@ -103,9 +103,7 @@ def fixed(cases: Cases) -> list[str]:
         own = next(
             s for run, s in tried if all(run.plan[key] == chosen[key] for key in ("layout", "along_time"))
         )
-        verdicts.append(
-            f"{model.name}: the chosen layout takes {own / min(s for _, s in tried):.2f}x the fastest one's time"
-        )
+        verdicts.append(f"{model.name}: chosen / fastest layout's time {own / min(s for _, s in tried):.2f}")
     for model, by_hand in (
         (TRANSLATOR, ["data=2 vocab=2"]),
         (WIDE, ["data=2 vocab=2", "stages=2"]),
@@ -187,7 +185,8 @@ def main(seed: int) -> None:
     errors = [abs(ratio - 1) for ratio in cases.time]
     print(f"\n{cases.count} runs, of which {cases.retried} ran out of memory")
     print(
-        f"Predicted / measured peak: least {min(cases.memory):.3f}, median {statistics.median(cases.memory):.3f}, most {max(cases.memory):.3f}"
+        "Predicted / measured peak:",
+        *(f"{f.__name__} {f(cases.memory):.3f}" for f in (min, statistics.median, max)),
     )
     print(f"Error of the step time: median {statistics.median(errors):.0%}, most {max(errors):.0%}")
     print(*verdicts, sep="\n")

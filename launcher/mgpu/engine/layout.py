@@ -13,6 +13,9 @@ RECOMPUTE_SPAN = 8
 SLOTS = {"adam": ("adam_m", "adam_v"), "sgd": ()}
 """What each optimizer keeps for every weight."""
 
+SHORT_TILE = 640
+"""On CPU, compiling the loss for a tile of no more words, at each chunk size, costs more than it saves."""
+
 PIECE = 1 << 21
 """Elements that the optimizer updates at once, which bounds its scratch memory."""
 

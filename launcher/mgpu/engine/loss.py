@@ -13,7 +13,7 @@ import tensorflow as tf
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import World
 from mgpu.engine.cut import Tensors
-from mgpu.engine.layout import Plan
+from mgpu.engine.layout import SHORT_TILE, Plan
 from mgpu.engine.lookup import side_by_side
 from mgpu.engine.passes import Work
 from mgpu.engine.split import chunk_size
@@ -33,7 +33,7 @@ class LossPasses:
         self._plan = plan
         self._losses: Tensors = []
         self.guessing = False
-        """Whether to leave the likeliest id of each target in `guesses`, for this rank's rows of the table."""
+        """Whether to note in `guesses` the likeliest of this rank's rows for each target."""
         self.guesses: list[tuple[np.ndarray, np.ndarray]] = []
 
         ints = tf.TensorSpec([None], tf.int32)
@@ -49,9 +49,8 @@ class LossPasses:
         )
 
     def _tracing(self, tile: range) -> AbstractContextManager[None]:
-        """On CPU, compiling for the short last tile at every chunk size would cost more than it saves."""
-        whole = len(tile) == self._plan.loss_tile
-        return tracing(Options(fuse=self._plan.xla == "blocks" or (self._plan.xla == "kernels" and whole)))
+        xla = self._plan.xla
+        return tracing(Options(fuse=xla == "blocks" or (xla == "kernels" and len(tile) > SHORT_TILE)))
 
     def _tile(self, tile: range, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         rows, bias = (self._store.value(w, tile) for w in (self._layer.table.rows, self._layer.bias))

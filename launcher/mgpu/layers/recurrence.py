@@ -190,7 +190,8 @@ class _Loop:
 
     def _zeros(self, indices: list[int]) -> Tensors:
         like = [self.constants[index] for index in indices]
-        return [tf.zeros(keras.ops.shape(x), wide(x).dtype) for x in like]
+        # TensorFlow would fold tf.zeros into a constant, which takes its memory for good.
+        return [tf.raw_ops.Empty(shape=keras.ops.shape(x), dtype=wide(x).dtype, init=True) for x in like]
 
     def backward(self, *upstream: tf.Tensor) -> list[tf.Tensor | None]:
         upstream = tuple(map(tf.convert_to_tensor, upstream))

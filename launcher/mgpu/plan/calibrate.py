@@ -10,6 +10,7 @@ import tensorflow as tf
 from mgpu.layers.tracing import kernel, times_transposed
 from mgpu.plan.profile import Rates
 
+_SMALL_OPERATIONS = 30
 _TRANSFER_SECONDS = 4e-4
 """Handing a transfer to its thread, meeting the other ranks, and waking again."""
 
@@ -17,13 +18,19 @@ _TRANSFER_SECONDS = 4e-4
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     call = functools.partial(tf.function(function, autograph=False), *arguments)
     call()
-    return min(timeit.repeat(call, number=1, repeat=5))
+    return min(timeit.repeat(call, number=1, repeat=4))
 
 
 def _typical(x: tf.Tensor) -> tf.Tensor:
     y = tf.cast(x, tf.float32)
     y -= tf.reduce_mean(y, -1, keepdims=True)
     return tf.cast(tf.tanh(y * tf.math.rsqrt(tf.reduce_mean(y * y, -1, keepdims=True) + 1)), x.dtype)
+
+
+def _small_operations(x: tf.Tensor) -> tf.Tensor:
+    for _ in range(_SMALL_OPERATIONS // 3):
+        x = tf.stack([x, -x])[1]
+    return x
 
 
 def _looped(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, count: int) -> float:
@@ -43,17 +50,17 @@ def measure(dtype: tf.DType) -> Rates:
     call = _seconds(tf.negative, tiny)
     flop = (_seconds(lambda x: x @ x @ x, large) - call) / (4 * 1024**3)
     product = (_seconds(recurrent, rows, matrices) - call) / (len(matrices) * 1024**2)
-    stream = tf.ones([1 << 22])
-    byte = (_seconds(tf.negative, stream) - call) / (8 << 22)
+    words = [tf.bitcast(tf.reshape(matrix, [-1, 4 // dtype.size]), tf.float32) for matrix in matrices]
+    byte = (_seconds(tf.add_n, words) - call) / (48 << 20)
     launch = _looped(kernel(_typical), tiny, 100)
     return Rates(
         calls=call,
-        operations=_looped(lambda x: functools.reduce(lambda x, _: -x, range(50), x), tf.ones([4]), 100) / 50,
+        operations=_looped(_small_operations, tf.ones([4]), 100) / _SMALL_OPERATIONS,
         kernels=launch,
         flops=flop,
         matrix_elements=max(product - 2 * 32 * flop, 0),
         kernel_elements=_looped(kernel(_typical), tf.ones([128, 1024], dtype), 20) / (2 * 128 * 1024),
         bytes=byte,
         transfers=_TRANSFER_SECONDS,
-        transfer_bytes=6 * byte,
+        transfer_bytes=2.5 * byte,
     )

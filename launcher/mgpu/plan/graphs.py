@@ -19,7 +19,8 @@ _LOOPS = ("While", "StatelessWhile")
 _KERNELS = ("PartitionedCall", "StatefulPartitionedCall")
 _PRODUCTS = ("MatMul", "BatchMatMulV2")
 _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "StopGradient", "TensorListSetItem")
-_IN_PLACE = ("AddV2", "AddN", "Sub", "Mul", "RealDiv", "Neg", "Tanh", "TanhGrad", "Sigmoid", "SigmoidGrad")
+_ARGUMENTS_PER_LAUNCH = 8
+"""Passing this many arguments to a kernel costs as much as launching it."""
 _KERNEL_SCRATCH = 8
 """Bytes for each element of a fused kernel's largest input. XLA keeps float32 copies to reduce over."""
 
@@ -81,11 +82,6 @@ class Reader:
         peaks = [self._zero]
         for index, op in enumerate(operations):
             made = {x.name: self.size(x) for x in op.outputs if _root(x) is x}
-            if op.type in _IN_PLACE:
-                inputs = (_root(x).name for x in op.inputs if _bytes(x) == _bytes(op.outputs[0]))
-                live.pop(
-                    next((name for name in inputs if last_use[name] == index and name in live), ""), None
-                )
             live |= made
             for scratch in self._scratch(op) if made else []:
                 moment = sum(live.values(), scratch)
@@ -111,7 +107,9 @@ class Reader:
         for op in operations:
             count("operations", 1)
             if op.type in _LOOPS:  # Its second input is the most iterations.
-                total += self._work(_body(op), repeats * int(tf.get_static_value(op.inputs[1]) or 1))
+                turns = int(tf.get_static_value(op.inputs[1]) or 1)
+                total += self._work(_body(op), repeats * turns)
+                count("operations", turns * len(op.inputs))
             elif op.type in _PRODUCTS:
                 flipped = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
                 count("kernels", 1)
@@ -119,8 +117,9 @@ class Reader:
                     "flops", 2 * _elements(op.outputs[0]) * (op.inputs[0].shape[-2 if flipped else -1] or 1)
                 )
                 count("matrix_elements", _elements(op.inputs[1]))
+                count("bytes", _bytes(op.inputs[0]), 4 * _elements(op.outputs[0]))
             elif op.type in _KERNELS:
-                count("kernels", 1)
+                count("kernels", 1 + (len(op.inputs) + len(op.outputs)) // _ARGUMENTS_PER_LAUNCH)
                 count("kernel_elements", *map(_elements, [*op.inputs, *op.outputs]))
             elif any(_root(x) is x and x.dtype != tf.variant for x in op.outputs):
                 count("bytes", *map(_bytes, [*op.inputs, *op.outputs]))

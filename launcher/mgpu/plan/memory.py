@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mgpu.comm import ALIGNMENT
-from mgpu.engine.layout import PIECE
+from mgpu.engine.layout import PIECE, SHORT_TILE
 from mgpu.engine.schedule import Instruction
 from mgpu.engine.split import ceil_div, chunk_size
 from mgpu.plan.problem import Choice
 from mgpu.plan.profile import LinkProfile, gradient_name, monomials
 
-_ROUNDING = 1.12
+_ROUNDING = 1.17
 """The allocator hands out a free block whole if it is less than twice the size asked for."""
 _SMALL_CHANGE = 1 << 20
 _HOLES = 0.08
@@ -85,7 +85,8 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     tokens, words = logits(choice, link, shape)
     tile = min(choice.problem.loss_tile, words)
     earlier = max(vectors - tokens * width, 0)
-    per_tile = tile * (tokens * (4 + itemsize) + width * (4 + itemsize) + 8)
+    unfused = tile if choice.problem.xla == "none" else min(tile, SHORT_TILE)
+    per_tile = tokens * max(tile * (8 + itemsize), unfused * 16) + tile * width * (4 + itemsize)
     chunk = tokens * (words * itemsize + width * (8 + 2 * itemsize)) + per_tile
     return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
 
