@@ -1,6 +1,6 @@
 """The language model with faults on cue, through the same door as a user's model.
 
-FAULT is `kind:rank:n`, for that rank's nth batch. It strikes once for each FAULT_MARK file.
+FAULT is `kind:ranks:n`, for those ranks' nth batch. Each strikes once, and leaves a file at FAULT_MARK.
 """
 
 import itertools
@@ -19,15 +19,16 @@ from mgpu.models.lstm_lm.task import Data, LstmLm, Model
 
 def _strikes(count):
     kind, rank, number = os.environ.get("FAULT", "none:x:0").split(":")
-    if (rank, int(number)) != (os.environ.get("OMPI_COMM_WORLD_RANK"), count):
+    own = os.environ.get("OMPI_COMM_WORLD_RANK", "none")
+    if own not in rank.split(",") or int(number) != count:
         return None
-    mark = Path(os.environ["FAULT_MARK"])
+    mark = Path(os.environ["FAULT_MARK"] + own)
     if mark.exists():
         return None
-    sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
-    mark.write_text(str(sleeper.pid))
-    if kind == "overflow":
-        sleeper.kill()
+    mark.touch()
+    if kind in ("grandchild", "raise"):
+        sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
+        mark.write_text(str(subprocess.Popen(sleeper, start_new_session=True).pid))
     if kind == "raise":
         threading.Thread(target=time.sleep, args=[600]).start()
         raise ValueError("the disk ate my batch")

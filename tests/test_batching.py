@@ -71,6 +71,9 @@ def test_the_split_is_by_cost_not_by_count():
 
 
 def test_shapes_are_few_and_waste_little():
+    lengths = np.random.default_rng(0).integers(1, [52, 400], (2000, 2))
+    padded = Splitter(Layout(), 8, (51, 399), False, whole_blocks=True).padded(lengths)
+    assert len(np.unique(padded, axis=0)) == 8 and (lengths <= padded).all() and (padded <= (51, 399)).all()
     assert len({bucket(n) for n in range(1, 257)}) <= 40
     assert all(n <= bucket(n) <= 1.125 * n + 1 for n in range(1, 5000))
     assert all(0 < chunk_size(n, 1000) <= 1000 for n in range(5000))

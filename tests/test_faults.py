@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -35,7 +36,7 @@ def running(tmp_path):
         try:
             eventually(lambda: len(records(tmp_path / "run")) > 3 or launcher.poll() is not None)
             family = psutil.Process(launcher.pid).children(recursive=True)
-            assert int((tmp_path / "mark").read_text()) in [process.pid for process in family]
+            assert int((tmp_path / "mark1").read_text()) in [process.pid for process in family]
             yield launcher, family
         finally:
             launcher.kill()
@@ -73,7 +74,7 @@ def test_an_error_on_a_rank_with_a_live_thread_ends_the_run_and_is_shown_once(tm
     assert result.stderr.count("the disk ate my batch") == 1
     assert "Rank 1 failed with ValueError" in result.stderr
     assert "Traceback" in (tmp_path / "run" / "logs" / "rank-1.log").read_text()
-    assert not psutil.pid_exists(int((tmp_path / "mark").read_text()))
+    assert not psutil.pid_exists(int((tmp_path / "mark1").read_text()))
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +83,17 @@ def undisturbed(tmp_path_factory):
     return worlds.train(tmp_path_factory.mktemp("undisturbed"), 1, [case])[0]
 
 
-@pytest.mark.parametrize("layout", ["data=2,vocab=1", "stages=2,microbatches=2"])
-def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(undisturbed, tmp_path, layout):
-    run, environment = tmp_path / "run", os.environ | fault(tmp_path, "memory:1:5")
+# Of two stages, only the one that holds the saboteur can fail.
+@pytest.mark.parametrize(("layout", "ranks"), [("data=2,vocab=1", "1"), ("stages=2,microbatches=2", "0,1")])
+def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
+    undisturbed, tmp_path, layout, ranks
+):
+    run, environment = tmp_path / "run", os.environ | fault(tmp_path, f"memory:{ranks}:5")
     result = mgpu(
         *LAUNCH, *sets("parallel.split=rows"), "--layout", layout, "--steps", 8, "--out", run, env=environment
     )
-    assert "Rank 1 ran out of memory" in result.stderr and "leaner plan" in result.stderr
-    assert "OOM when allocating tensor" in (run / "logs" / "rank-1.log").read_text()
+    (rank,) = re.findall(r"Rank (\d) ran out of memory.*Going on", result.stderr)
+    assert "OOM when allocating tensor" in (run / "logs" / f"rank-{rank}.log").read_text()
     assert Checkpoints(run / "checkpoints").steps()[0] in (2, 4)
     np.testing.assert_allclose(losses(run), [step["loss"] for step in undisturbed["steps"]], rtol=1e-5)
     assert_same_tensors(tensors(run / "checkpoints" / "step-8"), tensors(undisturbed["out"] / "step-8"))

@@ -48,6 +48,11 @@ def test_text_saved_another_way_gives_the_same_data(tmp_path, name, content):
     assert prepared(*corpus(tmp_path, content, name))[0].digest == prepared(*corpus(tmp_path))[0].digest
 
 
+def test_a_truncated_gzip_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not a whole gzip file"):
+        prepared(*corpus(tmp_path, gzip.compress(SOURCE.encode())[:-9], "source.gz"))
+
+
 def test_text_in_another_encoding_is_refused_by_line(tmp_path):
     with pytest.raises(InputError, match="line 3 is not UTF-8"):
         prepared(*corpus(tmp_path, SOURCE.encode("latin-1")))

@@ -132,6 +132,7 @@ class Checkpoints:
             link.unlink(missing_ok=True)
             link.symlink_to(self.path(progress.best_step).name)
             link.replace(self.folder / "best")
+        shutil.rmtree(self.partial, ignore_errors=True)
         for step in self.steps()[:-keep]:
             if step != progress.best_step:
                 shutil.rmtree(self.path(step).rename(self.partial))

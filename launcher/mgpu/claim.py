@@ -3,6 +3,8 @@
 import os
 import sys
 
+import psutil
+
 from mgpu.errors import InputError
 from mgpu.job import Device
 from mgpu.units import MIB
@@ -47,5 +49,6 @@ def claim(device: Device) -> None:
     else:
         # The allocator would grow in separate regions, none large enough for a large tensor. This makes
         # it take one, as on a GPU. Pages cost nothing until they are touched.
-        tf.raw_ops.Empty(shape=[device.memory // MIB - 4, MIB // 4], dtype=tf.float32)
+        region = min(device.memory, psutil.virtual_memory().total * 9 // 10)
+        tf.raw_ops.Empty(shape=[region // MIB - 4, MIB // 4], dtype=tf.float32)
         tf.config.experimental.reset_memory_stats("CPU:0")

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from mgpu.checkpoints import Checkpoints
 from mgpu.cli import plan
 from mgpu.cli.console import prepared, say, say_data
 from mgpu.cli.options import Options
@@ -60,25 +61,27 @@ def launch(options: Options, steps: int | None, out: Path | None, transport: str
         say(f"Devices: {words}")
         say(f"Run: {run.path}" + (f", resuming after step {progress.step}" if progress else ""))
         job = Job(run=run.path, data=data.folder, devices=devices, transport=transport, steps=steps)
-        end = _train(job, planner, report)
+        end = _train(job, planner, report, run.checkpoints)
     early = ": validation stopped improving" if end["reason"] == "no improvement" else ""
     say(f"Finished at step {end['step']}{early}. Checkpoints are in {run.checkpoints.folder}.", "green")
 
 
-def _train(job: Job, planner: Planner, report: Report) -> dict[str, object]:
+def _train(job: Job, planner: Planner, report: Report, checkpoints: Checkpoints) -> dict[str, object]:
     retries = 0
     while True:
         say(f"Plan: {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
         write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
+        saved = checkpoints.steps()
         try:
             with View(job.devices) as view:
                 return supervise(job, view.show)
         except OutOfMemory as error:
-            retries += 1
-            tighter = planner.tighter(report) if retries <= _MEMORY_RETRIES else None
-            if tighter is None:
-                raise MgpuError(
-                    f"{error} No leaner plan is left. Give it more memory or more devices."
-                ) from None
-            say(f"{error} Going on with a leaner plan and the same mathematics.", "yellow")
-            report = tighter
+            retries, tighter = retries + 1, planner.tighter(report)
+            # A restart also undoes fragmentation, so the leanest plan goes on for as long as it gets further.
+            if retries > _MEMORY_RETRIES or (tighter is None and checkpoints.steps() == saved):
+                raise MgpuError(f"{error} Leaner plans do not help. Use more memory or devices.") from None
+            say(
+                f"{error} Going on with {'a leaner' if tighter else 'this'} plan and the same mathematics.",
+                "yellow",
+            )
+            report = tighter or report

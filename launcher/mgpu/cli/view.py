@@ -44,9 +44,8 @@ class View:
             case "training":
                 self._last = event["last"]
             case "validation":
-                say(
-                    f"step {event['step']}  validation loss {event['valid_loss']:.4f}{'  best' * event['best']}"
-                )
+                mark = "  best" if event["best"] else ""
+                say(f"step {event['step']}  validation loss {event['valid_loss']:.4f}{mark}")
             case "sample":
                 results.print(event["text"], soft_wrap=True)
             case "step":
@@ -55,15 +54,14 @@ class View:
                     self._panel = Group(self._line(), self._table())
                 elif time.monotonic() - self._printed > _LINE_SECONDS or event["step"] == self._last:
                     self._printed = time.monotonic()
-                    say(
-                        f"{self._line()}  memory {size(max(event['peak_bytes']))}  busy {min(event['busy']):.0%}"
-                    )
+                    peak, busy = max(event["peak_bytes"]), min(event["busy"])
+                    say(f"{self._line()}  memory {size(peak)}  busy {busy:.0%}")
 
     def _line(self) -> str:
-        event = self._recent[-1]
-        tokens, seconds = (sum(one[key] for one in self._recent) for key in ("tokens", "seconds"))
-        left = timedelta(seconds=round((self._last - event["step"]) * seconds / len(self._recent)))
-        return f"step {event['step']}/{self._last}  loss {event['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        step, loss = self._recent[-1]["step"], self._recent[-1]["loss"]
+        tokens, seconds = (sum(event[key] for event in self._recent) for key in ("tokens", "seconds"))
+        left = timedelta(seconds=round((self._last - step) * seconds / len(self._recent)))
+        return f"step {step}/{self._last}  loss {loss:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
 
     def _table(self) -> Table:
         table = Table("device", "memory", "", "busy", box=None, pad_edge=False, header_style="dim")

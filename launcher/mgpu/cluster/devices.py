@@ -81,7 +81,8 @@ def take_gpus(count: int) -> list[Gpu]:
             else ". Run"
         )
         raise InputError(
-            f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} on the CPU with --cpus {count}."
+            f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} "
+            f"on the CPU with --cpus {count}."
         )
     if count > 1 and any(gpu.uuid.startswith("MIG-") for gpu in found[:count]):
         raise InputError("NCCL cannot connect MIG slices. Use --gpus 1, or whole GPUs.")

@@ -74,9 +74,7 @@ def install(tell: Callable[[str], None]) -> None:
 
     run(*_PIP, "install", *_NEEDS)
     if not any(wheels.glob("*.whl")):
-        tell(
-            f"Building Horovod for {'CUDA and NCCL' if nccl else 'MPI on the host'}, which takes a few minutes."
-        )
+        tell(f"Building Horovod for {'CUDA and NCCL' if nccl else 'MPI on the host'}. This takes minutes.")
         with tempfile.TemporaryDirectory() as folder:
             scratch, plain = Path(folder), ["--no-deps", "--no-build-isolation"]
             run(*_PIP, "download", *plain, "--no-binary", "horovod", "--dest", scratch, _RELEASE)

@@ -76,6 +76,9 @@ class Chain:
         *body, loss = self.links
         if not isinstance(loss, Loss) or any(isinstance(link, Loss) for link in body):
             raise InputError("A model's chain needs exactly one Loss, at its end.")
+        read = {name for link in self.links for name in link.reads}
+        if unread := [name for link in body for name in link.writes if name not in read]:
+            raise InputError(f"Nothing in the model reads {unread[0]}. Use it, or do not write it.")
         weights = {id(weight): weight.path for link in self.links for weight in weights_of(link)}
         for names in ([link.name for link in self.links], list(weights.values())):
             if repeated := [name for name in names if names.count(name) > 1]:

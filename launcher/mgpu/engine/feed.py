@@ -44,7 +44,7 @@ class Feed:
         keys = (scramble(indices, self._seed, step, 1) >> np.uint64(32)).astype(np.int64)
 
         def fields(part: np.ndarray) -> Fields:
-            widest = self._splitter.padded(lengths[part] if len(part) else lengths).max(axis=0)
+            widest = self._splitter.padded((lengths[part] if len(part) else lengths).max(axis=0))
             return collate(examples, indices[part], keys[part], bucket(len(part)), widest)
 
         micros = [[fields(parts[copy]) for copy in self._copies] for parts in self._splitter.split(lengths)]

@@ -1,5 +1,6 @@
 """Dividing a batch among copies and micro-batches by cost, in a bounded set of shapes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ def bucket(count: int, least_step: int = 2) -> int:
     return max(ceil_div(count, step), 1) * step
 
 
+@functools.cache
+def _buckets(most: int) -> np.ndarray:
+    return np.array([bucket(count) for count in range(1, most + 1)])
+
+
 def chunk_size(tokens: int, limit: int) -> int:
     """The size of the fewest equal chunks of at most `limit` tokens."""
     return min(bucket(ceil_div(tokens, max(ceil_div(tokens, limit), 1)), least_step=64), limit)
@@ -47,8 +53,12 @@ class Splitter:
     """XLA compiles whole blocks, so their lengths are rounded up too."""
 
     def padded(self, lengths: np.ndarray) -> np.ndarray:
-        step = 8 if self.whole_blocks else 1
-        return np.minimum(-(-lengths // step) * step, self.longest)
+        """For whole blocks, all axes go up to the same eighth of their longest: eight shapes in all."""
+        if not self.whole_blocks:
+            return lengths
+        longest = np.array(self.longest)
+        eighths = (-(-8 * lengths // longest)).max(axis=-1, keepdims=True)
+        return -(-eighths * longest // 8)
 
     @property
     def worst_rows(self) -> int:
@@ -87,7 +97,7 @@ class Splitter:
 
     def _cuts(self, lengths: np.ndarray, most_cost: float) -> list[int]:
         """The ends of the fewest runs of examples that each fit in memory and cost at most `most_cost`."""
-        rows = np.array([bucket(count) for count in range(1, len(lengths) + 1)])
+        rows = _buckets(len(lengths))
         room = self.worst_rows * np.array(self.longest)
         ends = [0]
         while ends[-1] < len(lengths):

@@ -44,7 +44,7 @@ class Bucket:
         self.own_gradients = view(self.gradients, self.first, self.share)
 
     def overlaps(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
-        """The weights in a range of the bucket: each with its own first element and its place in the range."""
+        """The weights in a range of the bucket: name, first element, and place in the range."""
         for slot in self.slots:
             low, high = max(first, slot.offset), min(first + count, slot.offset + slot.count)
             if low < high:

@@ -53,7 +53,8 @@ def allowed(problem: Problem) -> list[Layout]:
         )
     if pins.split == "time" and (pins.microbatches or 1) > min(problem.longest):
         raise InputError(
-            f"Examples of {min(problem.longest)} steps cannot be cut into {pins.microbatches}. Use fewer microbatches."
+            f"Examples of {min(problem.longest)} steps cannot be cut into {pins.microbatches}. "
+            "Use fewer microbatches."
         )
     ranked = sorted(_possible(problem), key=lambda layout: _distance(layout, pins))
     if agreeing := [layout for layout in ranked if _distance(layout, pins) == 0]:

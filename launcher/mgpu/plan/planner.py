@@ -71,7 +71,7 @@ class Planner:
         return Report.model_validate_json(path.read_bytes())
 
     def tighter(self, failed: Report) -> Report | None:
-        """A plan that needs clearly less than one which ran out of memory. Pins give way only if they must."""
+        """A plan that needs clearly less than one which ran out. Pins give way only if they must."""
         problem = self._problem()
         stage = max(failed.stage_memory, key=lambda stage: stage.needed)
         problem = replace(problem, memory=stage.state + (stage.needed - stage.state) // 2)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mgpu.engine.layout import Layout, Plan
 from mgpu.plan import memory
@@ -42,8 +42,8 @@ class Report(Plan):
     """Over one such device with unlimited memory."""
     largest: list[Tensor]
     runners_up: list[RunnerUp]
-    notes: list[str] = []
-    remedies: list[str] = []
+    notes: list[str]
+    remedies: list[str] = Field(default_factory=list)
     """If it does not fit: changes with which it does."""
 
 

@@ -173,7 +173,7 @@ class EncoderCell(Transition):
 
 
 class DecoderCell(Transition):
-    """Attends after its first GRU. Its context holds `keys`, `values` and `mask`, each [rows, source, ...]."""
+    """Attends after its first GRU. Its context has `keys`, `values` and `mask`: [rows, source, ...]."""
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model, model.rnn_dec_base_transition_depth, later_biases=True)
