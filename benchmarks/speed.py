@@ -41,17 +41,18 @@ def typical(run: Run) -> float:
 
 
 def wmt17(float32_peak: float) -> None:
+    """Speed is that of the second epoch, when nothing is left to compile."""
     table("WMT17", "Layout", "Tokens/s", "Of float32 peak", "x original", "x one core", "First step")
     for precision in PRECISIONS:
         sets = [*EUROPARL, f"train.precision={precision}"]
-        runs = {"1 rank, 1 core": launch("nematus_wmt17", sets, EUROPARL_EPOCH, cores=CORES[:1])}
-        runs["2 ranks"] = launch("nematus_wmt17", sets, EUROPARL_EPOCH, "--cpus", 2, cold=True)
+        runs = {"1 rank, 1 core": launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, cores=CORES[:1])}
+        runs["2 ranks"] = launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, "--cpus", 2, cold=True)
         if precision == PRECISIONS[0]:
-            runs["1 rank, 2 cores"] = launch("nematus_wmt17", sets, EUROPARL_EPOCH, cold=True)
+            runs["1 rank, 2 cores"] = launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, cold=True)
         for name, run in runs.items():
-            speed = run.tokens_per_second(skip=0)
+            speed = run.tokens_per_second(skip=EUROPARL_EPOCH)
             share = speed * WMT17_FLOPS_PER_TOKEN / 1e9 / float32_peak
-            gain = speed / runs["1 rank, 1 core"].tokens_per_second(skip=0)
+            gain = speed / runs["1 rank, 1 core"].tokens_per_second(skip=EUROPARL_EPOCH)
             figures = [
                 f"{share:.0%}",
                 f"{share / ORIGINAL_SHARE_OF_PEAK:.2f}",

@@ -58,6 +58,10 @@ def test_any_split_has_every_example_once_and_nothing_larger_than_planned(seed):
     assert all(len(micro) == data for micro in split)
     parts = [part for micro in split for part in micro if len(part)]
     assert sorted(np.concatenate(parts)) == list(range(len(lengths)))
+    even = [part for micro in splitter.evenly(len(lengths)) for part in micro]
+    assert (
+        list(np.concatenate(even)) == list(range(len(lengths))) and max(map(len, even)) <= splitter.worst_rows
+    )
     for part in parts:
         assert (
             bucket(len(part)) * splitter.padded(lengths[part]).max(axis=0) <= splitter.worst_rows * 51

@@ -94,7 +94,7 @@ def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
     )
     (rank,) = re.findall(r"Rank (\d) ran out of memory.*Going on", result.stderr)
     assert "OOM when allocating tensor" in (run / "logs" / f"rank-{rank}.log").read_text()
-    assert Checkpoints(run / "checkpoints").steps()[0] in (2, 4)
+    assert Checkpoints(run / "checkpoints").steps()[0] in (2, 4, 5)
     np.testing.assert_allclose(losses(run), [step["loss"] for step in undisturbed["steps"]], rtol=1e-5)
     assert_same_tensors(tensors(run / "checkpoints" / "step-8"), tensors(undisturbed["out"] / "step-8"))
     assert json.loads((run / "plan.json").read_text())["memory_limit"] == 64 << 20

@@ -31,10 +31,6 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
         loop = Loop(trainer, job.run, stop, report)
         loop.restore()
-        trainer.rehearse()
-        gc.collect()
-        gc.freeze()
-        gc.enable()
         reason = loop.train(job.steps)
     except (tf.errors.ResourceExhaustedError, Alarm) as error:
         # Weights change only after all ranks have finished a step's passes. If this one failed sooner,

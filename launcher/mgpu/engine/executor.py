@@ -53,7 +53,13 @@ class Executor:
         program = schedule.programs(tuple(plan.costs), len(batch.micros), plan.along_time)[self._stage]
         carried: dict[str, Tensors] = {}
         works = [
-            Work(micro, micro[world.rank % plan.layout.vocab], seed, carried if plan.along_time else {})
+            Work(
+                micro,
+                micro[world.rank % plan.layout.vocab],
+                seed,
+                carried if plan.along_time else {},
+                batch.largest,
+            )
             for micro in batch.micros
         ]
         arriving: dict[int, Future[Named]] = {}

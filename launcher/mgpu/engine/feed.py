@@ -24,6 +24,8 @@ class Batch:
     examples: int
     tokens: int
     """Both over all devices."""
+    largest: bool = False
+    """Padding is to take as much memory as real tokens would."""
 
 
 def collate(
@@ -40,38 +42,27 @@ class Feed:
         self._copies = [layout.place(member)[1] for member in layout.vocab_group(rank)]
 
     def batch(self, examples: Examples, indices: np.ndarray, step: int) -> Batch:
-        lengths = examples.lengths[indices]
+        """Step 1 is padded to the largest batch that the data can produce, validation included. A plan
+        that does not fit thus fails before any weight has changed, and trying it costs no extra pass."""
+        splitter, lengths, largest = self._splitter, examples.lengths[indices], step == 1
         keys = (scramble(indices, self._seed, step, 1) >> np.uint64(32)).astype(np.int64)
 
         def fields(part: np.ndarray) -> Fields:
-            widest = self._splitter.padded((lengths[part] if len(part) else lengths).max(axis=0))
+            if largest:
+                return collate(examples, indices[part], keys[part], splitter.worst_rows, splitter.longest)
+            widest = splitter.padded((lengths[part] if len(part) else lengths).max(axis=0))
             return collate(examples, indices[part], keys[part], bucket(len(part)), widest)
 
-        micros = [[fields(parts[copy]) for copy in self._copies] for parts in self._splitter.split(lengths)]
-        return self._batch(micros, len(indices), int(lengths[:, -1].sum()))
-
-    def worst(self, examples: Examples) -> Batch:
-        """A batch that is as large as any can be: full rows of the longest target, padded on every axis."""
-        splitter = self._splitter
-        indices = np.full(splitter.worst_rows, examples.lengths[:, -1].argmax())
-        fields = collate(examples, indices, indices.astype(np.int64), len(indices), splitter.longest)
-        # Memory stops growing once a pipeline is full.
-        count = (
-            1 if splitter.along_time else min(splitter.layout.microbatches, 2 * splitter.layout.stages - 1)
-        )
-        return self._batch(
-            [[fields] * len(self._copies)] * count, len(indices), len(indices) * splitter.longest[-1]
-        )
+        split = splitter.evenly(len(indices)) if largest else splitter.split(lengths)
+        micros = [[fields(parts[copy]) for copy in self._copies] for parts in split]
+        if splitter.along_time:
+            count = splitter.layout.microbatches
+            micros = [[_window(fields, index, count) for fields in micros[0]] for index in range(count)]
+        return Batch(micros, len(indices), int(lengths[:, -1].sum()), largest)
 
     def given(self, fields: Fields, rows: int) -> Batch:
         """The same fields for every copy, whole."""
         return Batch([[fields | {NOISE: np.zeros(rows, np.int64)}] * len(self._copies)], rows, rows)
-
-    def _batch(self, micros: list[Micro], examples: int, tokens: int) -> Batch:
-        if self._splitter.along_time:
-            count = self._splitter.layout.microbatches
-            micros = [[_window(fields, index, count) for fields in micros[0]] for index in range(count)]
-        return Batch(micros, examples, tokens)
 
 
 def _window(fields: Fields, index: int, count: int) -> Fields:

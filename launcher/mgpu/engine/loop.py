@@ -1,5 +1,6 @@
 """The training loop: steps, validation, checkpoints, and when to stop."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class Loop:
         if stored := self._checkpoints.latest():
             trainer.load(self._checkpoints.path(stored.step), trainer.optimizer.kinds)
             trainer.progress = stored.model_copy(update={"precision": trainer.progress.precision})
+            trainer.rehearse()
         elif self._settings.init_from:
             trainer.load(Checkpoints(self._settings.init_from / "checkpoints").preferred(), (WEIGHTS,))
         else:
@@ -76,6 +78,9 @@ class Loop:
                 with self._world.waiting():
                     batch = next(batches)
                 outcome = trainer.step(batch, self._remark)
+                if not gc.isenabled():  # It rests during start-up. What exists by now stays, so skip it.
+                    gc.freeze()
+                    gc.enable()
                 peaks, busy, stops, saves = zip(*outcome.remarks, strict=True)
                 stopped, save = any(stops), saves[0] or progress.step % settings.checkpoint_every == 0
                 self._record(

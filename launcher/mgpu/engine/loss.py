@@ -96,7 +96,9 @@ class LossPasses:
 
     def forward(self, work: Work) -> None:
         loss, group, width = self._loss, self._group, self._layer.table.width
-        real = [np.flatnonzero(fields[loss.targets] != PADDING) for fields in work.micro]
+        real = [
+            np.flatnonzero((fields[loss.targets] != PADDING) | work.keep_padding) for fields in work.micro
+        ]
         targets = side_by_side(
             [fields[loss.targets].ravel()[i] for fields, i in zip(work.micro, real, strict=True)]
         )
@@ -105,7 +107,7 @@ class LossPasses:
         hidden = tf.gather(tf.reshape(given, [-1, width]), np.pad(own, (0, targets.shape[1] - len(own))))
         hidden = self._world.gathered(group, tf.cast(hidden, self._dtype))
 
-        places = np.flatnonzero(targets != PADDING).astype(np.int32)
+        places = np.flatnonzero((targets != PADDING) | work.keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
         parts = [
             self._chunk(hidden, places[i : i + size], targets, size, work.seed)
@@ -113,8 +115,9 @@ class LossPasses:
         ]
         del hidden
         if work.seed is not None:
-            gradient = tf.concat(parts, 0)[: len(places)]
+            gradient = tf.concat(parts, 0)
             del parts
+            gradient = gradient[: len(places)]
             gradient = self._world.summed(
                 group, tf.scatter_nd(places[:, None], gradient, [targets.size, width])
             )

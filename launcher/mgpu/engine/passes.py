@@ -29,6 +29,7 @@ class Work:
     """The gradient of each token's loss, or None if no gradient is taken."""
     states: dict[str, Tensors]
     """What each block carries through time, forward and then back. Ranges of one batch share this."""
+    keep_padding: bool
     values: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
     saved: dict[str, Any] = field(default_factory=dict)

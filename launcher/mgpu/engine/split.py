@@ -61,16 +61,26 @@ class Splitter:
         return -(-eighths * longest // 8)
 
     @property
+    def _most_micros(self) -> int:
+        return 1 if self.along_time else self.layout.microbatches
+
+    @property
     def worst_rows(self) -> int:
-        pieces = 1 if self.along_time else self.layout.microbatches
-        return bucket(ceil_div(self.batch_size, self.layout.data * pieces))
+        return bucket(ceil_div(self.batch_size, self.layout.data * self._most_micros))
+
+    def evenly(self, count: int) -> list[list[np.ndarray]]:
+        """Like `split`, but by count and into all micro-batches."""
+        return [
+            np.array_split(micro, self.layout.data)
+            for micro in np.array_split(np.arange(count), self._most_micros)
+        ]
 
     def split(self, lengths: np.ndarray) -> list[list[np.ndarray]]:
         """[micro][copy]: positions in the batch, possibly none.
 
         Without a pipeline to fill, a batch of short examples uses only as many micro-batches as it needs.
         """
-        data, most = self.layout.data, 1 if self.along_time else self.layout.microbatches
+        data, most = self.layout.data, self._most_micros
         order = np.argsort(-lengths.sum(axis=1), kind="stable")
         lengths = self.padded(lengths[order])
         loosest = self._cuts(lengths, np.inf)

@@ -49,11 +49,10 @@ class Trainer:
         self.store = Store(self._chain, plan, world.rank)
         self.executor = Executor(self._chain, self.store, plan, world)
         self.optimizer = Optimizer(self.settings.optimizer, self.store, world, fuse=plan.xla != "none")
-        self._splits = [split for split in (training, self.validation) if split is not None]
         splitter = Splitter(
             plan.layout,
             self.settings.batch_size,
-            longest(*self._splits),
+            longest(training, self.validation),
             plan.along_time,
             plan.xla == "blocks",
         )
@@ -86,9 +85,8 @@ class Trainer:
         world.share(None)
 
     def rehearse(self) -> None:
-        """Runs the largest batch that the data can produce, leaving the weights as they are."""
-        source = max(self._splits, key=lambda split: split.lengths[:, -1].max())
-        self.executor.run(self.feed.worst(source), seed=0.0)
+        """Tries the largest batch as step 1 does, leaving the weights as they are."""
+        self.executor.run(self.feed.batch(self.training, np.arange(1), step=1), seed=0.0)
         self.optimizer.clear()
         self.world.share(None)
 

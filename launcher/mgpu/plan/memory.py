@@ -1,5 +1,6 @@
 """A stage's peak memory on the worst batch, by following its program."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,9 +119,10 @@ class _Walk:
         profile = choice.passes(index)[number]
         self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
         extra = (profile.peaks @ self._shape).max()
-        if number == 2:  # Each gradient is widened before it is added.
-            buckets = [b for b in choice.problem.profile.buckets if link.name in b.users and b.itemsize < 4]
-            extra += 4 * max((np.prod(shape) for b in buckets for shape in b.weights.values()), default=0)
+        if number == 2:  # Each gradient is widened or padded before it is added.
+            buckets = [b for b in choice.problem.profile.buckets if link.name in b.users]
+            shapes = [shape for bucket in buckets for shape in bucket.weights.values()]
+            extra += (8 - choice.problem.itemsize) * max(map(math.prod, shapes), default=0)
         return before + extra
 
     def forward(self) -> Effect:
