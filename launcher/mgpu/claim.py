@@ -32,6 +32,7 @@ def claim(device: Device) -> None:
 
     import tensorflow as tf
 
+    tf.debugging.disable_traceback_filtering()  # It slows tracing, and tracebacks go to a log.
     tf.config.threading.set_intra_op_parallelism_threads(len(device.cores))
     tf.config.threading.set_inter_op_parallelism_threads(1)
     # Grappler takes seconds at start-up and gains nothing here, and it reorders what the planner counted.
@@ -46,9 +47,16 @@ def claim(device: Device) -> None:
             )
         limit = tf.config.LogicalDeviceConfiguration(memory_limit=device.memory // MIB)
         tf.config.set_logical_device_configuration(found[0], [limit])
-    else:
-        # The allocator would grow in separate regions, none large enough for a large tensor. This makes
-        # it take one, as on a GPU. Pages cost nothing until they are touched.
+
+
+def reserve(device: Device) -> None:
+    """Makes a CPU's allocator take its memory as one region, as on a GPU. Pages cost nothing until touched.
+
+    Left alone it would grow in separate regions, none of them large enough for a large tensor.
+    """
+    import tensorflow as tf
+
+    if not device.gpu:
         region = min(device.memory, psutil.virtual_memory().total * 9 // 10)
         tf.raw_ops.Empty(shape=[region // MIB - 4, MIB // 4], dtype=tf.float32)
         tf.config.experimental.reset_memory_stats("CPU:0")

@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 
-from mgpu.claim import claim
+from mgpu.claim import claim, reserve
 from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job, Reporter
@@ -18,6 +18,7 @@ from mgpu.recipe.load import load
 def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
     gc.disable()  # Importing and tracing make millions of objects and free few. Scanning them takes seconds.
     claim(job.devices[rank])
+    reserve(job.devices[rank])
 
     import tensorflow as tf
 

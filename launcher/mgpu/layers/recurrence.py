@@ -94,7 +94,8 @@ class _Loop:
         self.transposed: dict[int, tf.Tensor] = {}
         self.span = self.options.span or self.length
         self.spans = (self.length + self.span - 1) // self.span
-        tf.function(self._discover, autograph=False).get_concrete_function()
+        with tf.__internal__.FuncGraph("discarded").as_default():
+            self._discover()
 
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
