@@ -40,31 +40,32 @@ def typical(run: Run) -> float:
     return run.steps[0]["tokens"] / statistics.median(step["seconds"] for step in run.steps[2:])
 
 
-def wmt17(float32_peak: float) -> None:
-    """Speed is that of the second epoch, when nothing is left to compile."""
+def wmt17_row(name: str, precision: str, ranks: int, cores: list[int], one_core: float = 0) -> float:
+    """Speed is that of the second epoch, when nothing is left to compile. A shared machine's peak drifts,
+    so it is taken just before and after, and the higher one counts."""
+    sets, before = [*EUROPARL, f"train.precision={precision}"], peak("float32", CORES)
+    run = launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, "--cpus", ranks, cores=cores, cold=True)
+    speed, top = run.tokens_per_second(skip=EUROPARL_EPOCH), max(before, peak("float32", CORES))
+    share = speed * WMT17_FLOPS_PER_TOKEN / 1e9 / top
+    ratios = (f"{ratio:.2f}" for ratio in (share / ORIGINAL_SHARE_OF_PEAK, speed / (one_core or speed)))
+    row(
+        f"{precision}, {name}",
+        run.layout,
+        round(speed),
+        f"{share:.0%} of {top:.0f}",
+        *ratios,
+        f"{run.first_step_seconds:.0f} s",
+    )
+    return speed
+
+
+def wmt17() -> None:
     table("WMT17", "Layout", "Tokens/s", "Of float32 peak", "x original", "x one core", "First step")
     for precision in PRECISIONS:
-        sets = [*EUROPARL, f"train.precision={precision}"]
-        runs = {"1 rank, 1 core": launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, cores=CORES[:1])}
-        runs["2 ranks"] = launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, "--cpus", 2, cold=True)
+        one_core = wmt17_row("1 rank, 1 core", precision, 1, CORES[:1])
+        wmt17_row("2 ranks", precision, 2, CORES, one_core)
         if precision == PRECISIONS[0]:
-            runs["1 rank, 2 cores"] = launch("nematus_wmt17", sets, 2 * EUROPARL_EPOCH, cold=True)
-        for name, run in runs.items():
-            speed = run.tokens_per_second(skip=EUROPARL_EPOCH)
-            share = speed * WMT17_FLOPS_PER_TOKEN / 1e9 / float32_peak
-            gain = speed / runs["1 rank, 1 core"].tokens_per_second(skip=EUROPARL_EPOCH)
-            figures = [
-                f"{share:.0%}",
-                f"{share / ORIGINAL_SHARE_OF_PEAK:.2f}",
-                f"{gain:.2f}",
-                f"{run.first_step_seconds:.0f} s",
-            ]
-            row(
-                f"{precision}, {name}",
-                run.layout,
-                f"{speed:.0f}",
-                *(["" for _ in figures] if gain == 1 else figures),
-            )
+            wmt17_row("1 rank, 2 cores", precision, 1, CORES, one_core)
 
 
 def lstm_lm() -> None:
@@ -91,21 +92,20 @@ def lstm_lm() -> None:
 
 def pipeline() -> None:
     deep = ["model.num_layers=8", "model.embedding_size=1024", "model.vocab_size=1000", "data.seq_length=64"]
-    table("Deep lstm_lm", "Layout", "Tokens/s", "x one core")
-    one = launch("lstm_lm", deep, 6, cores=CORES[:1])
-    for name, run in (
-        ("1 rank, 1 core", one),
-        ("2 stages", launch("lstm_lm", deep, 6, "--cpus", 2, "--layout", "stages=2")),
-    ):
-        row(name, run.layout, f"{typical(run):.0f}", f"{typical(run) / typical(one):.2f}")
+    table("Deep lstm_lm, round", "1 core, tokens/s", "2 stages", "Gain", "Layout")
+    for number in (1, 2, 3):  # In turns, so that both sides see the same drift.
+        one = launch("lstm_lm", deep, 5, cores=CORES[:1])
+        two = launch("lstm_lm", deep, 5, "--cpus", 2, "--layout", "stages=2")
+        row(
+            number, round(typical(one)), round(typical(two)), f"{typical(two) / typical(one):.2f}", two.layout
+        )
 
 
 def main(parts: list[str]) -> None:
     table("Matrix-multiply peak, GFLOP/s", "1 core", "2 cores")
-    peaks = {precision: [peak(precision, CORES[:1]), peak(precision, CORES)] for precision in PRECISIONS}
-    for precision, figures in peaks.items():
-        row(precision, *map(round, figures))
-    known = {"wmt17": lambda: wmt17(peaks["float32"][1]), "lstm_lm": lstm_lm, "pipeline": pipeline}
+    for precision in PRECISIONS:
+        row(precision, round(peak(precision, CORES[:1])), round(peak(precision, CORES)))
+    known = {"wmt17": wmt17, "lstm_lm": lstm_lm, "pipeline": pipeline}
     for part in parts or known:
         known[part]()
 

@@ -53,7 +53,8 @@ def every_layout(ranks):
     for stages in (n for n in range(1, ranks + 1) if ranks % n == 0):
         for vocab in (n for n in range(1, ranks + 1) if ranks // stages % n == 0):
             layout = f"stages={stages} vocab={vocab} microbatches={1 + (stages + vocab) % 3}"
-            yield from (("nematus", layout), ("lstm_lm", f"{layout} split=rows"))
+            quick = " xla=none" * (ranks > 2)  # Compiling on more ranks than cores is most of the time.
+            yield from (("nematus", layout + quick), ("lstm_lm", f"{layout} split=rows"))
             if stages > 1:
                 yield "lstm_lm", f"stages={stages} vocab={vocab} microbatches=3 split=time"
 
@@ -72,7 +73,11 @@ SAMPLE = {
 }
 ALL_AXES = "stages=2 vocab=2 microbatches=2"
 MATRIX = {ranks: SAMPLE[ranks] + list(every_layout(ranks)) for ranks in SAMPLE} | {
-    8: [("nematus", ALL_AXES), ("lstm_lm", f"{ALL_AXES} split=rows"), ("lstm_lm", f"{ALL_AXES} split=time")]
+    8: [
+        ("nematus", f"{ALL_AXES} xla=none"),
+        ("lstm_lm", f"{ALL_AXES} split=rows"),
+        ("lstm_lm", f"{ALL_AXES} split=time"),
+    ]
 }
 
 
