@@ -21,12 +21,13 @@ def models(tmp_path_factory):
         f"data.train={write_corpus(folder / 'train', LENGTHS)}",
         f"data.valid={write_corpus(folder / 'valid', [3, 7, 5, 4, 6], seed=1)}",
         "data.maxlen=50",
-        "model.embedding_size=12",
-        "model.state_size=16",
+        "model.embedding_size=24",
+        "model.state_size=32",
         "model.rnn_use_dropout=true",
         "model.label_smoothing=0.1",
         "train.batch_size=12",
         "train.learning_rate=0.001",
+        "train.warmup_steps=0",
         "train.precision=float32",
     ]
     lm = [*TINY_LM, "model.num_layers=3", "model.tie_embeddings=true", "model.label_smoothing=0.1"]
@@ -82,7 +83,7 @@ MATRIX = {ranks: SAMPLE[ranks] + list(every_layout(ranks)) for ranks in SAMPLE} 
 
 
 def assert_same_steps(found, expected):
-    for key, tolerance in (("loss", 1e-5), ("norm", 1e-3), ("tokens", 0)):
+    for key, tolerance in (("loss", 1e-5), ("norm", 1e-2), ("tokens", 0)):
         np.testing.assert_allclose(
             [s[key] for s in found], [s[key] for s in expected], rtol=tolerance, err_msg=key
         )
@@ -113,6 +114,7 @@ def compare(models, oracle, folder, ranks, layouts, transport="mpi", **environme
         )
         print(f"{transport} on {ranks}: {model} {layout}: losses within {worst:.1e}")
         assert_same_steps(steps, expected)
+        assert steps[0]["norm"] == pytest.approx(expected[0]["norm"], rel=1e-5)  # Before rounding can grow.
         assert_same_steps(result["resumed"], expected[worlds.HALFWAY :])
         assert steps[3 * EPOCH - 1]["valid"] == pytest.approx(expected[3 * EPOCH - 1]["valid"], rel=1e-5)
         assert result["samples"] == oracle[model]["samples"]

@@ -114,8 +114,8 @@ def test_one_long_example_in_the_validation_set_is_planned_for(tmp_path):
 
 def test_a_shorter_maximum_length_is_offered_when_it_would_fit():
     plan = planner(
-        "lstm_lm", [*TINY_LM, "data.seq_length=2000", "model.state_size=512"], memory=64 * MIB
+        "lstm_lm", [*TINY_LM, "data.seq_length=2000", "model.state_size=512"], memory=128 * MIB
     ).plan()
     (override,) = (remedy.split()[-1] for remedy in plan.remedies if "shorter" in remedy)
     assert not plan.fits
-    assert planner("lstm_lm", [*TINY_LM, override, "model.state_size=512"], memory=64 * MIB).plan().fits
+    assert planner("lstm_lm", [*TINY_LM, override, "model.state_size=512"], memory=128 * MIB).plan().fits
