@@ -30,7 +30,7 @@ def curve(precision: str, seed: int, core: int) -> list[str]:
 def main() -> None:
     table("Validation loss", "Seed", *(f"Step {step}" for step in range(EVERY, STEPS + 1, EVERY)))
     with ThreadPoolExecutor(2) as pool:
-        for seed in (1, 2):
+        for seed in (1, 2, 3, 4):
             for cells in pool.map(curve, ("float32", "bfloat16"), (seed, seed), (CORES[0], CORES[-1])):
                 row(*cells)
 
