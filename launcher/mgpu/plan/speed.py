@@ -10,8 +10,6 @@ from mgpu.plan.problem import Choice, Problem
 from mgpu.plan.profile import LinkProfile, monomials
 from mgpu.recipe.settings import Recompute
 
-_CONTENTION = 1.1
-"""CPU ranks slow each other, since they share the cache and the memory bus."""
 _HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0}
 """The executor's own work around a pass, in calls into TensorFlow."""
 
@@ -133,6 +131,6 @@ def step_seconds(choice: Choice, passes: float) -> float:
     """A whole step whose schedule takes `passes` seconds."""
     problem, ranks = choice.problem, choice.layout.ranks
     seconds = passes + max(update_seconds(choice, stage) for stage in range(choice.layout.stages))
-    if problem.cores and ranks > 1:
-        seconds *= _CONTENTION * max(ranks / problem.cores, 1)
+    if problem.cores:
+        seconds *= max(ranks / problem.cores, 1)
     return float(seconds)
