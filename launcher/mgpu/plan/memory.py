@@ -32,13 +32,7 @@ class Memory:
     """Working space."""
 
     @property
-    def _with_rounding(short_lived: float) -> float:
-    """The allocator hands out a free block whole if it is less than twice the size asked for. That waste
-    averages out as tensors get more numerous. The margin is fitted to the fixed cases of the benchmark."""
-    return 1.07 * short_lived + math.sqrt(short_lived * MIB) + MIB / 2
-
-
-def state(self) -> int:
+    def state(self) -> int:
         return self.weights + self.gradients + self.optimizer
 
     @property
