@@ -1,0 +1,1 @@
+"""MusicVAE's hierarchical autoencoder for 16-bar trios."""

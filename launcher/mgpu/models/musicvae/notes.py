@@ -1,0 +1,148 @@
+"""A piece of music as arrays, read from a MIDI file or from Magenta's NoteSequence records."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgpu.errors import InputError
+
+# The fields bear NoteSequence's names. Times are in seconds, and qpm is quarter notes a minute.
+NOTE = np.dtype(
+    [
+        ("pitch", "i4"),
+        ("start_time", "f8"),
+        ("end_time", "f8"),
+        ("instrument", "i4"),
+        ("program", "i4"),
+        ("is_drum", "?"),
+    ]
+)
+TEMPO = np.dtype([("time", "f8"), ("qpm", "f8")])
+METRE = np.dtype([("time", "f8"), ("numerator", "i4"), ("denominator", "i4")])
+
+_SCHEMA = {
+    "Note": {
+        1: "int32 pitch",
+        3: "double start_time",
+        4: "double end_time",
+        7: "int32 instrument",
+        8: "int32 program",
+        9: "bool is_drum",
+    },
+    "Tempo": {1: "double time", 2: "double qpm"},
+    "Metre": {1: "double time", 2: "int32 numerator", 3: "int32 denominator"},
+    "Sequence": {
+        2: "bytes filename",
+        4: "int32 ticks",
+        5: "Metre metres",
+        7: "Tempo tempos",
+        8: "Note notes",
+    },
+}
+"""The part of NoteSequence that is used, by field number. A field that holds messages is repeated."""
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """`notes`, `tempos` and `metres` are arrays of NOTE, TEMPO and METRE, in any order."""
+
+    name: str
+    notes: np.ndarray
+    tempos: np.ndarray
+    metres: np.ndarray
+
+    def __post_init__(self) -> None:
+        start, end, pitch = self.notes["start_time"], self.notes["end_time"], self.notes["pitch"]
+        amounts = np.concatenate([start, end, self.tempos["time"], self.tempos["qpm"], self.metres["time"]])
+        if (
+            not ((amounts >= 0) & (amounts < 1e12)).all()
+            or ((end < start) | (pitch < 0) | (pitch > 127)).any()
+        ):
+            raise ValueError("a time, tempo or pitch is out of range")
+
+
+def _table(items: Iterable[object], kind: np.dtype) -> np.ndarray:
+    return np.fromiter(map(attrgetter(*kind.names or ()), items), kind)
+
+
+def read_midi(path: Path) -> Piece:
+    import pretty_midi
+
+    try:
+        # It warns of tempo events outside the first track, which are common and which Magenta ignores too.
+        with warnings.catch_warnings(action="ignore"):
+            midi = pretty_midi.PrettyMIDI(str(path))
+        notes = [
+            (note.pitch, note.start, note.end, number, instrument.program, instrument.is_drum)
+            for number, instrument in enumerate(midi.instruments)
+            for note in instrument.notes
+        ]
+        tempos = np.fromiter(zip(*midi.get_tempo_changes(), strict=True), TEMPO)
+        return Piece(path.name, np.array(notes, NOTE), tempos, _table(midi.time_signature_changes, METRE))
+    except Exception as error:  # The parser has no error of its own: damage surfaces as almost any kind.
+        reason = str(error).rstrip(".") or "it ends too soon"
+        raise InputError(f"{path} cannot be read as MIDI: {reason}. Export or copy it again.") from None
+
+
+@functools.cache
+def _note_sequence() -> Any:
+    """The message's class, built here because generated code is tied to a version of protobuf."""
+    from google.protobuf import descriptor_pb2, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="music.proto", syntax="proto3")
+    for message, fields in _SCHEMA.items():
+        add = file.message_type.add(name=message).field.add
+        for number, field in fields.items():
+            kind, name = field.split()
+            if kind in _SCHEMA:
+                add(name=name, number=number, type_name=kind, label="LABEL_REPEATED")
+            else:
+                add(name=name, number=number, type=f"TYPE_{kind.upper()}")
+    return message_factory.GetMessages([file])["Sequence"]
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    """A record is an 8-byte length, a checksum, the data and a checksum. Python is too slow to check them."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        while header := file.read(12):
+            length = int.from_bytes(header[:8], "little")
+            if file.tell() + length + 4 > size:
+                raise ValueError("it runs past the end of the file")
+            yield file.read(length + 4)[:length]
+
+
+def _piece(record: bytes, unnamed: str) -> Piece:
+    sequence = _note_sequence().FromString(record)
+    # Other messages, tf.Example among them, parse without complaint as a sequence of unknown fields.
+    if not (sequence.ticks or sequence.tempos or sequence.notes):
+        raise ValueError("it holds something else")
+    return Piece(
+        sequence.filename.decode(errors="replace") or unnamed,
+        _table(sequence.notes, NOTE),
+        _table(sequence.tempos, TEMPO),
+        _table(sequence.metres, METRE),
+    )
+
+
+def read_tfrecord(path: Path) -> Iterator[Piece]:
+    from google.protobuf.message import DecodeError
+
+    number = 1
+    try:
+        for record in _records(path):
+            yield _piece(record, f"record {number}")
+            number += 1
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (DecodeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole, uncompressed TFRecord of NoteSequences (record {number:,}: {error}). "
+            "Copy it again, or give the folder of MIDI files."
+        ) from None
