@@ -1,0 +1,1 @@
+"""WaveNet: dilated convolutions that predict the next audio sample."""

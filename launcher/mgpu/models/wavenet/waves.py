@@ -1,0 +1,57 @@
+"""Recordings as one flat array of quantised samples."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mgpu.data import audio
+from mgpu.data.sources import Skipped, files_in
+from mgpu.data.text import write_ids
+from mgpu.errors import InputError
+
+SUFFIXES = (".wav", ".flac")
+_BLOCK = 1 << 16
+
+
+def quantise(samples: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
+    """The int32 bin of each sample. The μ of the μ-law is `bins - 1`."""
+    y = np.clip(samples, -1, 1).astype(np.float64)
+    if ulaw:
+        y = np.sign(y) * np.log1p((bins - 1) * np.abs(y)) / np.log1p(bins - 1)
+    return np.floor((bins - 1) * (y + 1) / 2).astype(np.int32)
+
+
+def restore(ids: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
+    """The lower edge of each bin, as the original decodes it, in float32."""
+    y = np.asarray(ids) / (bins - 1) * 2 - 1
+    if ulaw:
+        y = np.sign(y) * (bins ** np.abs(y) - 1) / (bins - 1)
+    return y.astype(np.float32)
+
+
+def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bool, least: int) -> str:
+    """Stores the files of more than `least` samples. Returns a line that says how much is used."""
+    skipped, lengths = Skipped(), []
+
+    def blocks() -> Iterator[list[int]]:
+        for path in files_in(source, SUFFIXES):
+            try:
+                samples = audio.read(path, rate)
+            except InputError:
+                skipped.add("unreadable", path)
+                continue
+            if len(samples) <= least:
+                skipped.add("too short", path)
+                continue
+            lengths.append(len(samples))
+            for start in range(0, len(samples), _BLOCK):  # A long recording is too large as one list.
+                yield quantise(samples[start : start + _BLOCK], bins, ulaw).tolist()
+
+    write_ids(folder / f"{split}.ids", blocks())
+    if not lengths:
+        raise InputError(
+            f"{source} holds no readable audio of more than {least:,} samples at {rate:,} Hz{skipped}."
+        )
+    np.save(folder / f"{split}.lengths.npy", np.array(lengths, np.int64))
+    return f"{len(lengths):,} file{'s' * (len(lengths) > 1)}, {sum(lengths) / rate:,.0f} s{skipped}"
