@@ -99,6 +99,7 @@ def test_error_rates_are_over_the_whole_set():
         ALPHABET,
         "\ufeff" + ALPHABET.replace("\n", "\r\n"),
         ALPHABET.rstrip(),
+        ALPHABET.replace("\n", " \n") + "  \n",
         ALPHABET.replace("\n", "\n\n"),
         normalize("NFD", ALPHABET),
     ],
@@ -117,7 +118,7 @@ def test_an_alphabet_may_list_accents_apart():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("a\nb \n", "line 2 is 'b '"), ("a\nb\na\n", "line 3 repeats 'a' of line 1"), ("# a\n", "is empty")],
+    [("a\nbc\n", "line 2 is 'bc'"), ("a\nb\na\n", "line 3 repeats 'a' of line 1"), ("# a\n", "is empty")],
 )
 def test_a_bad_alphabet_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=f"alphabet.txt.*{message}"):

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,12 @@ from mgpu.errors import InputError
 from mgpu.models.deepspeech.features import RATE, mfcc
 from mgpu.models.deepspeech.manifest import Alphabet, Clip, clips
 
+_THREADS = min(8, os.cpu_count() or 1)
+_AHEAD = 64
+"""Clips decoded at a time, which bounds memory."""
+_Loaded = tuple[np.ndarray, list[int], int]
+"""Features, character ids, and the number of samples."""
+
 
 def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, max_seconds: float) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
@@ -24,13 +31,11 @@ def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, ma
 
     def labels() -> Iterator[list[int]]:
         with (folder / f"{split}.features").open("wb") as file:
-            for clip in listed:
-                ids = alphabet.encode(clip.transcript)
-                loaded = _load(clip, ids, max_seconds)
+            for clip, loaded in zip(listed, _load_all(listed, alphabet, max_seconds), strict=True):
                 if isinstance(loaded, str):
                     skipped.add(loaded, clip.audio)
                     continue
-                features, count = loaded
+                features, ids, count = loaded
                 file.write(features.tobytes())
                 frames.append(len(features))
                 samples.append(count)
@@ -43,8 +48,17 @@ def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, ma
     return f"{len(frames):,} clip{'s' * (len(frames) > 1)}, {sum(samples) / RATE:,.0f} s{skipped}"
 
 
-def _load(clip: Clip, ids: list[int], max_seconds: float) -> tuple[np.ndarray, int] | str:
-    """The features and the number of samples, or the reason to skip the clip."""
+def _load_all(listed: list[Clip], alphabet: Alphabet, max_seconds: float) -> Iterator[_Loaded | str]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for start in range(0, len(listed), _AHEAD):
+            yield from pool.map(
+                lambda clip: _load(clip, alphabet, max_seconds), listed[start : start + _AHEAD]
+            )
+
+
+def _load(clip: Clip, alphabet: Alphabet, max_seconds: float) -> _Loaded | str:
+    """The clip, or the reason to skip it."""
+    ids = alphabet.encode(clip.transcript)
     if not ids:
         return "without a transcript"
     if not os.path.exists(clip.audio):  # Path.exists raises for a name that is too long.
@@ -59,4 +73,4 @@ def _load(clip: Clip, ids: list[int], max_seconds: float) -> tuple[np.ndarray, i
     # CTC needs a blank between equal neighbours. With fewer frames the loss is infinite.
     if len(features) < len(ids) + sum(a == b for a, b in itertools.pairwise(ids)):
         return "too short for the transcript"
-    return features, len(samples)
+    return features, ids, len(samples)

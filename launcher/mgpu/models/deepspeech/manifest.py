@@ -42,8 +42,8 @@ class Alphabet:
     def read(cls, path: Path) -> Self:
         numbers: dict[str, int] = {}
         for number, line in enumerate(_lines(path), 1):
-            label = line.removesuffix("\n")  # Not stripped, since the space is a label.
-            if not label or label.startswith("#"):
+            label = line[0] + line[1:].rstrip(" \t\n")  # The first is never stripped: the space is a label.
+            if label[0] in "\n#" or (label == " " and label in numbers):
                 continue
             label = "#" if label == "\\#" else min(normalize("NFC", label), label, key=len)
             if len(label) > 1:
