@@ -11,8 +11,10 @@ from mgpu.engine.split import Splitter, bucket, chunk_size
 from mgpu.recipe.settings import Train
 
 
-def examples(count, window):
-    return SimpleNamespace(lengths=np.random.default_rng(0).integers(1, 52, (count, 2)), sort_window=window)
+def examples(count, window, order="shuffled"):
+    return SimpleNamespace(
+        lengths=np.random.default_rng(0).integers(1, 52, (count, 2)), sort_window=window, order=order
+    )
 
 
 def take(batches, count):

@@ -101,9 +101,9 @@ def test_init_from_and_early_stopping_on_a_terminal(whole, tmp_path):
 
 def test_a_partial_checkpoint_does_not_count_and_a_newer_format_is_refused(tmp_path):
     checkpoints = Checkpoints(tmp_path)
-    checkpoints.begin(["weights"], {"w": (2,)})
+    checkpoints.begin({"weights": {"w": (2,)}})
     checkpoints.commit(Progress(precision="float32", step=3), keep=1)
-    checkpoints.begin(["weights"], {"w": (2,)})
+    checkpoints.begin({"weights": {"w": (2,)}})
     assert checkpoints.latest().step == 3
     checkpoints.commit(Progress(precision="float32", step=4, format=99), keep=1)
     with pytest.raises(InputError, match="newer mgpu"):

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from mgpu.engine.optimizer import _squares
+from mgpu.layers.cells import Lstm
 from mgpu.layers.dropout import drop, keep_mask
-from mgpu.layers.lstm import Lstm
 from mgpu.layers.recurrence import recur
 from mgpu.layers.taps import Taps, floating
 from mgpu.layers.tracing import Options, bound, tracing

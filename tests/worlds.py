@@ -87,7 +87,7 @@ def _run(job, world):
     if count := job.get("samples"):
         result["samples"] = trainer.task.samples(Path(job["data"]), count, trainer.predict)
     if resume := job.get("resume"):
-        trainer.load(Path(resume), trainer.optimizer.kinds)
+        trainer.load(Path(resume))
         trainer.progress = Progress.model_validate_json(Path(resume, "progress.json").read_bytes())
         result["resumed"] = list(steps(STEPS))
     if world.rank == 0:

@@ -1,8 +1,8 @@
 """The checkpoint format. Free of TensorFlow.
 
-A checkpoint is a folder `step-N` with `progress.json` and one safetensors file for the weights and for each
-optimizer slot. These hold whole float32 tensors by name, whatever layout wrote them: each rank writes its
-ranges into the shared files. The folder gets its name only once it is complete.
+A checkpoint is a folder `step-N` with `progress.json` and one safetensors file for the weights, for each
+optimizer slot, and for carried state. These hold whole float32 tensors by name, whatever layout wrote them:
+each rank writes its ranges into the shared files. The folder gets its name only once it is complete.
 """
 
 import json
@@ -21,6 +21,7 @@ from mgpu.files import write_whole
 from mgpu.recipe.settings import Precision
 
 FORMAT = 1
+WEIGHTS, CARRIED = "weights", "carried"
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,8 +38,12 @@ class Progress(BaseModel):
     validated_step: int = 0
     best_step: int | None = None
     best_loss: float | None = None
+    """The best value of the criterion, negated if higher is better."""
+    criterion: str = "loss"
     failures: int = 0
     """Validations since the best one."""
+    plateaus: int = 0
+    """Times that validation has stalled for `train.decay_patience`."""
 
 
 class TensorFile:
@@ -61,6 +66,14 @@ class TensorFile:
         header = json.dumps(entries).encode()
         header += b" " * (-len(header) % 8)
         path.write_bytes(len(header).to_bytes(8, "little") + header)
+
+    def require(self, shapes: Shapes) -> None:
+        for name, shape in shapes.items():
+            if self.shapes.get(name) != shape:
+                found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is missing"
+                raise InputError(
+                    f"{name} {found} in {self._path.parent}; this model needs {shape}. Use the same model keys."
+                )
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:
         with self._path.open("rb") as file:
@@ -113,10 +126,10 @@ class Checkpoints:
             raise InputError(f"{self.folder.parent} holds no checkpoint. Name a run folder that has trained.")
         return self.path(progress.best_step or progress.step)
 
-    def begin(self, kinds: Iterable[str], shapes: Shapes) -> None:
+    def begin(self, kinds: dict[str, Shapes]) -> None:
         shutil.rmtree(self.partial, ignore_errors=True)
         self.partial.mkdir(parents=True)
-        for kind in kinds:
+        for kind, shapes in kinds.items():
             TensorFile.create(tensor_path(self.partial, kind), shapes)
 
     def commit(self, progress: Progress, keep: int) -> None:

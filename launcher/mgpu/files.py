@@ -1,8 +1,10 @@
 """The cache folder, and writing files that readers see whole or not at all."""
 
 import hashlib
+import itertools
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -23,6 +25,19 @@ def digest(*paths: Path) -> str:
         with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """A hash of the files' names, sizes and times, for collections that are too large to read each launch."""
+    facts = [(str(path), path.exists() and (path.stat().st_size, path.stat().st_mtime_ns)) for path in paths]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def unused(path: Path) -> Path:
+    """`path` with the first number that makes it a new file, in a folder that then exists."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
+    return next(candidate for candidate in numbered if not candidate.exists())
 
 
 def write_whole(path: Path, text: str) -> None:

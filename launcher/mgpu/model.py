@@ -1,4 +1,4 @@
-"""What a model gives to mgpu: its data, and a chain of blocks that ends in a loss.
+"""What a model gives to mgpu: its data, a chain of blocks that ends in a loss, and its use once trained.
 
 Blocks pass tensors to each other by name and may read any field of the batch. They never see a rank or a
 device. This module does not import TensorFlow, so a task can check its settings and data without it.
@@ -7,15 +7,19 @@ device. This module does not import TensorFlow, so a task can check its settings
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from mgpu.recipe.settings import Settings
 
 if TYPE_CHECKING:
     import keras
     import numpy as np
+    import tensorflow as tf
 
+    from mgpu.inference.trained import Trained, Values
     from mgpu.layers.vocabulary import Softmax, Table
 
 Split = Literal["train", "valid"]
@@ -25,7 +29,10 @@ PADDING = -1
 """The id that looks up a zero vector and, as a target, carries no loss."""
 
 NOISE = "noise"
-"""The field that the engine adds to each batch: one random key a row, for `mgpu.layers.dropout`."""
+"""The field that the engine adds to each batch: one random key a row, for `mgpu.layers.noise`."""
+
+STEP = "step"
+"""Another such field: the training step, from 1, in every row."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,10 @@ class Block:
     def name(self) -> str:
         return self.layer.name
 
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self.layer.weights
+
 
 @dataclass(frozen=True)
 class Lookup:
@@ -61,6 +72,10 @@ class Lookup:
     @property
     def writes(self) -> tuple[str, ...]:
         return (self.name,)
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self.table.weights
 
 
 @dataclass(frozen=True)
@@ -84,8 +99,26 @@ class Loss:
     def writes(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self.layer.weights
 
-Link = Block | Lookup | Loss
+
+@dataclass(frozen=True)
+class Total:
+    """Any other loss: the sum of a block's float32 `costs`, zero on padding, over `mean_over`'s count."""
+
+    costs: str
+    mean_over: Literal["examples", "tokens"]
+    name = "total"
+    writes = weights = ()
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (self.costs,)
+
+
+Link = Block | Lookup | Loss | Total
 
 
 @dataclass(frozen=True)
@@ -103,6 +136,10 @@ class Examples(ABC):
     lengths: np.ndarray
     """[example, axis]: the length on each padded axis. The last axis counts the target tokens."""
 
+    order: Literal["shuffled", "shortest first", "streams"] = "shuffled"
+    """With `streams`, each example continues the one before. Every row of the batch then reads its own
+    stretch of them, and carries its blocks' state from step to step, without a gradient, for an epoch."""
+
     sort_window: int = 1
     """How many batches' worth of shuffled examples are sorted by length together."""
 
@@ -111,22 +148,65 @@ class Examples(ABC):
         """The fields of these examples, padded to `rows` rows and these lengths."""
 
 
+@dataclass(frozen=True)
+class Scored:
+    scores: dict[str, float] = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)
+    """The text that was scored, one line for each example."""
+
+
+class Generator(ABC):
+    """What a trained model does on one device."""
+
+    functions: dict[str, Callable[..., dict[str, tf.Tensor]]]
+    """Made by `Trained.function`. These are what `mgpu export` writes, so generate through them alone."""
+
+    @abstractmethod
+    def generate(self, inputs: Sequence[Path], options: Any) -> Iterator[str]:
+        """Text for standard output, as it comes. `options` is the task's `generation`."""
+
+    def measures(self, values: Values) -> dict[str, tuple[Any, Any]]:
+        """Figures of one batch besides its loss, each as a sum and the count that it is a mean over."""
+        return {}
+
+    def score(self, files: Any, examples: Examples, options: Any) -> Scored:
+        """The task's `metrics` of a split, which need decoding. `options` is the task's `decoding`."""
+        return Scored()
+
+
 class Task(ABC):
     """A model with its data. A recipe's `model.name` names a callable that returns one.
 
     The callable takes `model` and `data`, whose annotations give the settings of those recipe sections.
     """
 
+    data: Any
+    """The recipe's section. `files` below are a value of its `train` or `valid`."""
+
+    metrics: ClassVar[dict[str, Literal["highest", "lowest"]]] = {}
+    """The scores that `train.validate_by` may name, and which end of each is best."""
+
+    decoding: ClassVar[type[Settings]] = Settings
+    generation: ClassVar[type[Settings]] = Settings
+    """These two are the options of `mgpu evaluate` and `mgpu generate`."""
+
     @abstractmethod
     def preparation(self) -> Sequence[Any]:
-        """Everything that `prepare` depends on. A path stands for its file's contents."""
+        """Everything that `learn` and `store` depend on. A path stands for its file's contents."""
 
     @abstractmethod
-    def prepare(self, folder: Path) -> list[str]:
-        """Checks the data and stores it in `folder`, ready to map. Returns notes for the user.
+    def sample(self, folder: Path) -> dict[Split, Any]:
+        """Writes the built-in data. Returns the files of each split."""
 
-        JSON files in `folder`, such as dictionaries, are kept with the run.
+    def learn(self, folder: Path, files: Any) -> None:  # noqa: B027
+        """Writes what the training data decides, such as dictionaries, as `*.json` or `*.model` files.
+
+        These are kept with the run. `network` and `generator` may read nothing else from `folder`.
         """
+
+    @abstractmethod
+    def store(self, folder: Path, split: Split, files: Any) -> str:
+        """Checks a split and stores it in `folder`, ready to map. Returns a note of how much is used."""
 
     @abstractmethod
     def examples(self, folder: Path, split: Split) -> Examples | None:
@@ -135,6 +215,9 @@ class Task(ABC):
     @abstractmethod
     def network(self, folder: Path) -> Network:
         """Creates the layers. The engine holds their weights, so this allocates nothing."""
+
+    def generator(self, folder: Path, trained: Trained) -> Generator | None:
+        return None
 
     def shorter(self, length: int) -> str | None:
         """The override, as `key=value`, that keeps every padded axis within `length`, if there is one."""

@@ -11,6 +11,7 @@ import traceback
 from mgpu.claim import claim, reserve
 from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
+from mgpu.inference.judge import judge
 from mgpu.job import Job, Reporter
 from mgpu.recipe.load import load
 
@@ -30,7 +31,7 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
     try:
         plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
-        loop = Loop(trainer, job.run, stop, report)
+        loop = Loop(trainer, job.run, stop, report, judge)
         loop.restore()
         reason = loop.train(job.steps)
     except (tf.errors.ResourceExhaustedError, Alarm) as error:

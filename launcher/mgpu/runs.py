@@ -1,23 +1,54 @@
-"""The run folder: claiming it, and deciding whether a recipe may resume in it."""
+"""The run folder: opening it, claiming it, and deciding whether a recipe may resume in it."""
 
 import fcntl
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from mgpu.checkpoints import FORMAT, Checkpoints, Progress
-from mgpu.data.prepared import Prepared
+from mgpu.data.prepared import Prepared, copy_learnt
 from mgpu.errors import InputError
 from mgpu.files import write_whole
-from mgpu.recipe.load import Recipe, parse_yaml, to_yaml
+from mgpu.recipe.load import BUNDLED, Recipe, Sections, check, parse_yaml, to_yaml
+from mgpu.recipe.settings import STORED
 
 _MARKER = "run.json"
-_FILES = ("train", "valid", "dictionaries")
-"""Data keys that are compared by their files' contents, so that files may move."""
 _FIXED = ("batch_size", "seed", "optimizer")
+
+
+def _sections(run: Path) -> Sections:
+    """As plain data: checking it as a recipe would import the module that it names."""
+    return parse_yaml((run / "recipe.yaml").read_bytes(), run / "recipe.yaml")
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A trained model, which needs nothing outside its run folder."""
+
+    recipe: Recipe
+    run: Path
+    checkpoint: Path
+
+    @classmethod
+    def open(cls, path: Path, trust: bool) -> Self:
+        """`path` is a checkpoint's folder, or a run, which stands for its best or latest checkpoint."""
+        chosen = (path / "progress.json").exists()
+        run = path.resolve().parents[1] if chosen else path
+        if not (run / _MARKER).exists():
+            raise InputError(f"{path} is not an mgpu run. Name the folder that `mgpu launch` wrote.")
+        preferred, sections = Checkpoints(run / "checkpoints").preferred(), _sections(run)
+        if (name := sections["model"]["name"]) not in BUNDLED and not trust:
+            raise InputError(
+                f"This run needs the Python code {name}. To import it, put --trust before {path}."
+            )
+        return cls(check(sections, STORED), run, path.resolve() if chosen else preferred)
+
+    @property
+    def learnt(self) -> Path:
+        return self.run / "data"
 
 
 class RunFolder:
@@ -35,20 +66,16 @@ class RunFolder:
             if recipe.train.init_from:
                 Checkpoints(recipe.train.init_from / "checkpoints").preferred()
             return recipe, None
-        # Read as plain data: checking it as a recipe would import the module that it names.
-        stored = parse_yaml((self.path / "recipe.yaml").read_bytes(), self.path / "recipe.yaml")
-        new = recipe.sections()
+        stored, new = _sections(self.path), recipe.sections()
         keys = [("model", key) for key in new["model"]] + [("train", key) for key in _FIXED]
-        keys += [("data", key) for key in new["data"] if key not in _FILES]
+        keys += [("data", key) for key in new["data"] if key not in recipe.data.files]
         changes = [
             f"{section}.{key} ({stored[section][key]} to {new[section][key]})"
             for section, key in keys
             if stored[section].get(key, new[section][key]) != new[section][key]
         ]
         if not changes and json.loads((self.path / _MARKER).read_bytes())["data"] != data.digest:
-            changes = [
-                "the contents of " + " or ".join(f"data.{key}" for key in _FILES if key in new["data"])
-            ]
+            changes = ["the contents of " + " or ".join(f"data.{key}" for key in recipe.data.files)]
         if changes:
             raise InputError(
                 f"The run in {self.path} cannot resume with a change to {', '.join(changes)}. "
@@ -73,10 +100,8 @@ class RunFolder:
             yield
 
     def record(self, recipe: Recipe, data: Prepared) -> None:
-        for name in ("logs", "data"):
-            (self.path / name).mkdir(exist_ok=True)
+        (self.path / "logs").mkdir(exist_ok=True)
         if not self.checkpoints.steps():
-            for path in data.folder.glob("*.json"):
-                shutil.copyfile(path, self.path / "data" / path.name)
+            copy_learnt(data.folder, self.path / "data")
         write_whole(self.path / _MARKER, json.dumps({"format": FORMAT, "data": data.digest}))
         write_whole(self.path / "recipe.yaml", to_yaml(recipe.sections()))

@@ -74,6 +74,53 @@ def plan(instance: str | None, as_json: bool, **options: Any) -> None:
     plan(Options(**options), instance, as_json)
 
 
+def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+    trust = click.option("--trust", is_flag=True, help="Import the run's own model code, if it names any.")
+    return trust(click.argument("run", type=Path)(command))
+
+
+@mgpu.command(context_settings={"allow_interspersed_args": False})
+@_run_options
+@click.argument("words", nargs=-1, metavar="[FILES]... [MODEL OPTIONS]")
+def evaluate(run: Path, trust: bool, words: tuple[str, ...]) -> None:
+    """Score RUN on its validation data, or on FILES. `mgpu evaluate RUN --help` lists its options."""
+    from mgpu.cli.trained import Saved, evaluate
+
+    evaluate(Saved.open(run, trust), words)
+
+
+@mgpu.command(context_settings={"allow_interspersed_args": False})
+@_run_options
+@click.argument("words", nargs=-1, metavar="[FILES]... [MODEL OPTIONS]")
+def generate(run: Path, trust: bool, words: tuple[str, ...]) -> None:
+    """Translate, transcribe, chat or compose with RUN. `mgpu generate RUN --help` says how."""
+    from mgpu.cli.trained import Saved, generate
+
+    generate(Saved.open(run, trust), words)
+
+
+@mgpu.command()
+@_run_options
+@click.option("--out", type=Path, metavar="FOLDER", help="By default RUN/export/step-N.")
+def export(run: Path, trust: bool, out: Path | None) -> None:
+    """Write RUN's model as a SavedModel, which TensorFlow loads without mgpu."""
+    from mgpu.cli.trained import Saved, export
+
+    export(Saved.open(run, trust), out)
+
+
+@mgpu.command()
+@click.argument("source", default="nematus_wmt17")
+@click.option(
+    "--out", type=Path, default="recipe.yaml", show_default=True, metavar="FILE", help="- prints it."
+)
+def init(source: str, out: Path) -> None:
+    """Write a commented recipe from SOURCE: a shipped recipe, or a Nematus train.sh or config JSON."""
+    from mgpu.cli.init import init
+
+    init(source, out)
+
+
 @mgpu.command()
 @click.option("--install-horovod", is_flag=True, help="Build Horovod from source for this TensorFlow.")
 def doctor(install_horovod: bool) -> None:

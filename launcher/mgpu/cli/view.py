@@ -44,8 +44,8 @@ class View:
             case "training":
                 self._last = event["last"]
             case "validation":
-                mark = "  best" if event["best"] else ""
-                say(f"step {event['step']}  validation loss {event['valid_loss']:.4f}{mark}")
+                scores = (f"{key[6:]} {x:.4f}" for key, x in event.items() if key.startswith("valid_"))
+                say(f"step {event['step']}  validation {'  '.join(scores)}{'  best' * event['best']}")
             case "sample":
                 results.print(event["text"], soft_wrap=True)
             case "step":

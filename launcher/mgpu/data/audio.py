@@ -13,6 +13,7 @@ import soxr
 
 from mgpu.errors import InputError
 
+SUFFIXES = (".wav", ".flac")
 _BLOCK = 1 << 18
 _UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a wav file to a pipe cannot know its size, and declares at least this."""

@@ -34,17 +34,30 @@ def steps_per_epoch(examples: Examples, batch_size: int) -> int:
 def training_batches(examples: Examples, batch_size: int, seed: int, done: int) -> Iterator[np.ndarray]:
     """The batches that follow the first `done` steps, without end."""
     first, skip = divmod(done, steps_per_epoch(examples, batch_size))
+    if examples.order != "shuffled":
+        yield from itertools.islice(itertools.cycle(fixed_batches(examples, batch_size)), skip, None)
     window = batch_size * examples.sort_window
     for epoch in itertools.count(first):
         order = np.argsort(scramble(np.arange(len(examples.lengths)), seed, epoch))
         windows, batches = divmod(skip, examples.sort_window)
         for start in range(windows * window, len(order), window):
-            yield from sorted_batches(examples, order[start : start + window], batch_size)[batches:]
+            yield from _sorted_batches(examples, order[start : start + window], batch_size)[batches:]
             batches = 0
         skip = 0
 
 
-def sorted_batches(examples: Examples, indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
+def fixed_batches(examples: Examples, batch_size: int) -> list[np.ndarray]:
+    """Every example once, without shuffling."""
+    count = len(examples.lengths)
+    if examples.order == "shuffled":
+        return _sorted_batches(examples, np.arange(count), batch_size)
+    if examples.order == "streams":  # The first rows are the longer ones, so the last batch is theirs.
+        starts = np.array([row[0] for row in np.array_split(np.arange(count), min(batch_size, count))])
+        return [starts[: count - done] + step for step, done in enumerate(range(0, count, batch_size))]
+    return np.split(np.argsort(examples.lengths[:, 0], kind="stable"), range(batch_size, count, batch_size))
+
+
+def _sorted_batches(examples: Examples, indices: np.ndarray, batch_size: int) -> list[np.ndarray]:
     """`indices` in batches of similar length, longest first."""
     indices = indices[np.argsort(-examples.lengths[indices].max(axis=1), kind="stable")]
     return np.split(indices, range(batch_size, len(indices), batch_size))

@@ -1,12 +1,16 @@
 """Prepares a task's data once, into a cache keyed by the contents of its files."""
 
 import json
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mgpu.files import cache_path, digest
-from mgpu.model import Task
+from mgpu.model import Split, Task
 
 _SUMMARY = "prepared.txt"
 _FORMAT = 1
@@ -20,14 +24,30 @@ class Prepared:
     notes: list[str]
 
 
+@contextmanager
+def splits(task: Task) -> Iterator[dict[Split, Any]]:
+    """The files of each split: the user's, or the built-in sample's."""
+    with tempfile.TemporaryDirectory() as scratch:
+        found = {"train": task.data.train} if task.data.train else task.sample(Path(scratch))
+        yield found | ({"valid": task.data.valid} if task.data.valid else {})
+
+
+def copy_learnt(source: Path, target: Path) -> None:
+    """Copies what `Task.learn` wrote."""
+    target.mkdir(exist_ok=True)
+    for path in [*source.glob("*.json"), *source.glob("*.model")]:
+        shutil.copyfile(path, target / path.name)
+
+
 def prepare(task: Task) -> Prepared:
     key = [digest(item) if isinstance(item, Path) else item for item in task.preparation()]
     folder = cache_path("data", _FORMAT, type(task).__module__, type(task).__qualname__, key)
     if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, splits(task) as files:
             work = Path(scratch, "work")
             work.mkdir()
-            notes = task.prepare(work)
+            task.learn(work, files["train"])
+            notes = [f"{split}: {task.store(work, split, files[split])}" for split in sorted(files)]
             summary = {"digest": digest(*sorted(work.iterdir())), "notes": notes}
             (work / _SUMMARY).write_text(json.dumps(summary))
             try:

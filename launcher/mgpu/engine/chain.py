@@ -10,25 +10,22 @@ import tensorflow as tf
 from mgpu.engine.feed import collate
 from mgpu.errors import InputError
 from mgpu.layers.tracing import Options, bound, tracing
-from mgpu.model import Block, Examples, Link, Lookup, Loss, Task
+from mgpu.model import Block, Examples, Link, Lookup, Loss, Task, Total
 from mgpu.recipe.settings import Precision
 
 Specs = dict[str, tf.TensorSpec]
 
 
-def field_specs(examples: Examples, *shapes: Sequence[int]) -> Specs:
-    """The fields at each of `shapes`, given as rows and then lengths. An axis that varies is unknown."""
-    none = np.zeros(0, np.int64)
-    batches = [collate(examples, none, none, rows, lengths) for rows, *lengths in shapes]
+def field_specs(examples: Examples, shape: Sequence[int] | None = None) -> Specs:
+    """The fields at `shape`, given as rows and then lengths. Without one, the axes that vary are unknown."""
+    none, longest = np.zeros(0, np.int64), examples.lengths.max(axis=0)
+    shapes = [shape] if shape else [[2, *longest], [3, *longest + 1]]
+    batches = [collate(examples, none, none, 0, rows, lengths) for rows, *lengths in shapes]
     specs = {}
     for name, x in batches[0].items():
         axes = zip(*(batch[name].shape for batch in batches), strict=True)
         specs[name] = tf.TensorSpec([sizes[0] if len(set(sizes)) == 1 else None for sizes in axes], x.dtype)
     return specs
-
-
-def weights_of(link: Link) -> list[keras.Variable]:
-    return (link.table if isinstance(link, Lookup) else link.layer).weights
 
 
 class Chain:
@@ -39,8 +36,7 @@ class Chain:
     ) -> None:
         examples = task.examples(folder, "train")
         assert examples is not None
-        longest = examples.lengths.max(axis=0)
-        self.specs = field_specs(examples, *([shape] if shape else [[2, *longest], [3, *longest + 1]]))
+        self.specs = field_specs(examples, shape)
         self.rows = shape[0] if shape else None
         self.dtype = tf.as_dtype(precision)
         keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
@@ -72,14 +68,14 @@ class Chain:
 
             tf.compat.v1.wrap_function(trace, self.input_specs(link))
 
-    def _checked(self) -> Loss:
+    def _checked(self) -> Loss | Total:
         *body, loss = self.links
-        if not isinstance(loss, Loss) or any(isinstance(link, Loss) for link in body):
-            raise InputError("A model's chain needs exactly one Loss, at its end.")
+        if not isinstance(loss, Loss | Total) or any(isinstance(link, Loss | Total) for link in body):
+            raise InputError("A model's chain needs exactly one Loss or Total, at its end.")
         read = {name for link in self.links for name in link.reads}
         if unread := [name for link in body for name in link.writes if name not in read]:
             raise InputError(f"Nothing in the model reads {unread[0]}. Use it, or do not write it.")
-        weights = {id(weight): weight.path for link in self.links for weight in weights_of(link)}
+        weights = {id(weight): weight.path for link in self.links for weight in link.weights}
         for names in ([link.name for link in self.links], list(weights.values())):
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise InputError(

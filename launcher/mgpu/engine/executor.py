@@ -1,6 +1,6 @@
 """Runs a rank's program over a batch. One device is the layout with one stage and one copy."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import Future
 
 import numpy as np
@@ -8,14 +8,13 @@ import numpy as np
 from mgpu.comm.world import Named, World, pair
 from mgpu.engine import schedule
 from mgpu.engine.chain import Chain
-from mgpu.engine.cut import Tensors
 from mgpu.engine.feed import Batch
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
 from mgpu.engine.loss import LossPasses
-from mgpu.engine.passes import BlockPasses, Passes, Work
+from mgpu.engine.passes import BlockPasses, Passes, States, TotalPasses, Work
 from mgpu.engine.store import Store
-from mgpu.model import Block, Link, Lookup
+from mgpu.model import Block, Link, Lookup, Total
 
 
 class Executor:
@@ -42,25 +41,30 @@ class Executor:
             return BlockPasses(link, self._chain, self._store, self._plan)
         if isinstance(link, Lookup):
             return LookupPasses(link, self._chain.dtype, self._store, self._plan, self._world)
+        if isinstance(link, Total):
+            return TotalPasses(link)
         return LossPasses(link, self._chain.dtype, self._store, self._plan, self._world)
 
-    def run(self, batch: Batch, seed: float | None) -> float:
+    def run(self, batch: Batch, seed: float | None, states: dict[int, States] | None = None) -> float:
         """Returns this rank's share of the summed loss.
 
         With a `seed`, the gradient of `seed` times that sum ends in the store, summed into each own part.
+        `states` has where each set of rows starts, by micro-batch, and gets where they end.
         """
         plan, world = self._plan, self._world
         program = schedule.programs(tuple(plan.costs), len(batch.micros), plan.along_time)[self._stage]
-        carried: dict[str, Tensors] = {}
+        states = {} if states is None else states
+        d_states: dict[int, States] = defaultdict(dict)
         works = [
             Work(
                 micro,
                 micro[world.rank % plan.layout.vocab],
                 seed,
-                carried if plan.along_time else {},
+                states.setdefault(rows := 0 if plan.along_time else index, {}),
+                d_states[rows],
                 batch.largest,
             )
-            for micro in batch.micros
+            for index, micro in enumerate(batch.micros)
         ]
         arriving: dict[int, Future[Named]] = {}
         left = Counter(dict.fromkeys(self._passes, len(works)))
@@ -82,7 +86,7 @@ class Executor:
         for bucket in self._tied if seed is not None else []:
             world.reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients)
         world.finish()
-        return self._loss.take_total() if self._loss else 0.0
+        return sum(float(loss) for work in works for loss in work.losses)
 
     def _forward(self, work: Work) -> None:
         for name, passes in self._passes.items():

@@ -10,7 +10,7 @@ from mgpu.recipe.settings import Precision, Recompute, Xla
 RECOMPUTE_SPAN = 8
 """Steps between the stored states of a recurrence that recomputes along time."""
 
-SLOTS = {"adam": ("adam_m", "adam_v"), "sgd": ()}
+SLOTS = {"adam": ("adam_m", "adam_v"), "sgd": (), "nesterov": ("momentum",)}
 """What each optimizer keeps for every weight."""
 
 SHORT_TILE = 640

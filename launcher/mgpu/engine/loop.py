@@ -11,7 +11,6 @@ from mgpu.checkpoints import Checkpoints
 from mgpu.data.order import steps_per_epoch, training_batches
 from mgpu.engine.feed import ahead
 from mgpu.engine.metrics import Metrics
-from mgpu.engine.optimizer import WEIGHTS
 from mgpu.engine.trainer import Trainer, peak_bytes
 
 
@@ -24,10 +23,16 @@ class _Remark(NamedTuple):
 
 class Loop:
     def __init__(
-        self, trainer: Trainer, run: Path, stop: threading.Event, report: Callable[..., None]
+        self,
+        trainer: Trainer,
+        run: Path,
+        stop: threading.Event,
+        report: Callable[..., None],
+        judge: Callable[[Path], dict[str, float]],
     ) -> None:
-        """`report(kind, **facts)` tells the user what happens, and is called on rank 0 only."""
-        self._trainer, self._run, self._stop = trainer, run, stop
+        """`report(kind, **facts)` tells the user what happens, and `judge` scores a checkpoint's outputs.
+        Both are called on rank 0 only."""
+        self._trainer, self._run, self._stop, self._judge = trainer, run, stop, judge
         self._settings, self._world = trainer.settings, trainer.world
         self._report = report if self._world.rank == 0 else lambda kind, **facts: None
         self._checkpoints = Checkpoints(run / "checkpoints")
@@ -44,19 +49,23 @@ class Loop:
     def restore(self) -> None:
         trainer = self._trainer
         if stored := self._checkpoints.latest():
-            trainer.load(self._checkpoints.path(stored.step), trainer.optimizer.kinds)
+            trainer.load(self._checkpoints.path(stored.step))
             trainer.progress = stored.model_copy(update={"precision": trainer.progress.precision})
             trainer.rehearse()
         elif self._settings.init_from:
-            trainer.load(Checkpoints(self._settings.init_from / "checkpoints").preferred(), (WEIGHTS,))
+            trainer.load(Checkpoints(self._settings.init_from / "checkpoints").preferred(), weights_only=True)
         else:
             trainer.initialise()
+        progress = trainer.progress
+        if progress.criterion != self._settings.criterion:  # Its best so far is on another scale.
+            progress.criterion, progress.best_loss, progress.failures = self._settings.criterion, None, 0
 
     def train(self, until: int | None) -> str:
         """Returns why it ended: `done`, `no improvement` or `stopped`."""
         trainer, settings, progress = self._trainer, self._settings, self._trainer.progress
         per_epoch = steps_per_epoch(trainer.training, settings.batch_size)
         last = min(until or settings.max_steps, settings.max_steps, settings.max_epochs * per_epoch)
+        every = per_epoch if settings.validate_every == "epoch" else settings.validate_every
         order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
         numbered = enumerate(order, progress.step + 1)
         batches = ahead(trainer.feed.batch(trainer.training, indices, step) for step, indices in numbered)
@@ -66,7 +75,7 @@ class Loop:
         self._started, stopped, save = True, False, False
         try:
             while True:
-                improved = not stopped and self._validate_if_due()
+                improved = not stopped and self._validate_if_due(every)
                 exhausted = progress.failures > settings.patience
                 ending = stopped or exhausted or progress.step >= last
                 if progress.step and (save or improved or ending):
@@ -110,18 +119,26 @@ class Loop:
             self._metrics.write(record)
         self._report(kind, **record)
 
-    def _validate_if_due(self) -> bool:
+    def _validate_if_due(self, every: int) -> bool:
         """Returns whether this step is a new best."""
         trainer, progress = self._trainer, self._trainer.progress
-        due = progress.step % self._settings.validate_every == 0 and progress.step > progress.validated_step
+        due = progress.step % every == 0 and progress.step > progress.validated_step
         if not (due and trainer.validation):
             return False
-        loss = trainer.evaluate(trainer.validation)
+        scores = {"loss": trainer.evaluate(trainer.validation)}
+        if progress.criterion != "loss" or self._settings.valid_script:
+            self.save()
+            judged = self._judge(self._checkpoints.path(progress.step)) if self._world.rank == 0 else {}
+            scores |= self._world.share(judged)[0]
+        best = {"loss": "lowest", "script": "highest", **trainer.task.metrics}[progress.criterion]
+        loss = scores[progress.criterion] * (1 if best == "lowest" else -1)
         improved = progress.best_loss is None or loss < progress.best_loss
         progress.validated_step, progress.failures = progress.step, 0 if improved else progress.failures + 1
         if improved:
             progress.best_step, progress.best_loss = progress.step, loss
-        self._record("validation", valid_loss=loss, best=improved)
+        elif progress.failures % self._settings.decay_patience == 0:
+            progress.plateaus += 1
+        self._record("validation", **{f"valid_{name}": x for name, x in scores.items()}, best=improved)
         return improved
 
     def save(self) -> None:

@@ -31,7 +31,6 @@ class LossPasses:
             range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)
         ]
         self._plan = plan
-        self._losses: Tensors = []
         self.guessing = False
         """Whether to note in `guesses` the likeliest of this rank's rows for each target."""
         self.guesses: list[tuple[np.ndarray, np.ndarray]] = []
@@ -71,9 +70,8 @@ class LossPasses:
         normaliser, expected = tf.unstack(
             self._layer.merge(tf.reshape(statistics, [len(self._group), 2, -1]))
         )
-        return normaliser, tf.reduce_sum(
-            tf.cast(tf.where(targets == PADDING, 0.0, normaliser - expected), tf.float64)
-        )
+        losses = tf.cast(tf.where(targets == PADDING, 0.0, normaliser - expected), tf.float64)
+        return normaliser, tf.reduce_sum(losses) / len(self._group)
 
     def _differentiate_chunk(
         self, hidden: tf.Tensor, logits: Tensors, targets: tf.Tensor, normaliser: tf.Tensor, seed: tf.Tensor
@@ -110,7 +108,7 @@ class LossPasses:
         places = np.flatnonzero((targets != PADDING) | work.keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
         parts = [
-            self._chunk(hidden, places[i : i + size], targets, size, work.seed)
+            self._chunk(hidden, places[i : i + size], targets, size, work)
             for i in range(0, max(len(places), 1), size)
         ]
         del hidden
@@ -126,22 +124,19 @@ class LossPasses:
             work.add_gradient(loss.hidden, tf.reshape(gradient, given.shape))
 
     def _chunk(
-        self, hidden: tf.Tensor, places: np.ndarray, targets: np.ndarray, size: int, seed: float | None
+        self, hidden: tf.Tensor, places: np.ndarray, targets: np.ndarray, size: int, work: Work
     ) -> tf.Tensor | None:
         padding = (0, size - len(places))
         targets = np.pad(targets.ravel()[places], padding, constant_values=PADDING)
         hidden, logits, statistics = self._score(hidden, np.pad(places, padding), targets)
         normaliser, total = self._total(self._world.gathered(self._group, statistics), targets)
-        self._losses.append(total)
+        work.losses.append(total)
         if self.guessing:
             scores = (wide(tf.concat(logits, 1)) + self._store.value(self._layer.bias)).numpy()[: len(places)]
             self.guesses.append((scores.max(axis=1), scores.argmax(axis=1) + self._rows.start))
-        return None if seed is None else self._differentiate(hidden, logits, targets, normaliser, seed)
-
-    def take_total(self) -> float:
-        """This rank's share of the summed loss since the last call."""
-        total, self._losses = sum(map(float, self._losses)), []
-        return total / len(self._group)
+        if work.seed is None:
+            return None
+        return self._differentiate(hidden, logits, targets, normaliser, work.seed)
 
     def backward(self, work: Work) -> None:
         """All done in the forward pass, while the logits existed."""

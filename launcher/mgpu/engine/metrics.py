@@ -12,7 +12,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from mgpu.checkpoints import Progress
 from mgpu.files import write_whole
 
-_PLOTTED = ("loss", "valid_loss", "learning_rate", "gradient_norm", "seconds")
+_PLOTTED = ("loss", "learning_rate", "gradient_norm", "seconds")
 
 
 class Metrics:
@@ -35,9 +35,9 @@ class Metrics:
     def write(self, record: dict[str, Any]) -> None:
         self._file.write(json.dumps(record) + "\n")
         values = [
-            Summary.Value(tag=key, simple_value=record[key])
-            for key in _PLOTTED
-            if record.get(key) is not None
+            Summary.Value(tag=key, simple_value=value)
+            for key, value in record.items()
+            if (key in _PLOTTED or key.startswith("valid_")) and value is not None
         ]
         self._board.add_event(
             Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values))

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import view, write
 from mgpu.comm.world import World
 from mgpu.engine.layout import PIECE, SLOTS
 from mgpu.engine.store import Bucket, Store
 
-WEIGHTS = "weights"
 Reader = Callable[[str, int, np.ndarray], None]
 """Fills an array with the named weight's elements, from the given one on."""
 
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_BETA1, _BETA2, _EPSILON, _MOMENTUM = 0.9, 0.999, 1e-8, 0.9
 _WORTH_COMPILING = 1 << 17
 
 
@@ -39,6 +39,8 @@ def _update(
         m = state["adam_m"].assign(_BETA1 * state["adam_m"] + (1 - _BETA1) * step)
         v = state["adam_v"].assign(_BETA2 * state["adam_v"] + (1 - _BETA2) * step * step)
         step = m / (tf.sqrt(v) + _EPSILON)
+    if "momentum" in state:
+        step += _MOMENTUM * state["momentum"].assign(_MOMENTUM * state["momentum"] + step)
     if WEIGHTS in state:
         return tf.cast(state[WEIGHTS].assign_sub(rate * step), weights.dtype)
     return weights - rate * step

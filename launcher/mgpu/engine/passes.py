@@ -15,7 +15,10 @@ from mgpu.engine.feed import Micro
 from mgpu.engine.layout import Plan
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import Options, bound, tracing
-from mgpu.model import NOISE, Block, Fields
+from mgpu.model import NOISE, Block, Fields, Total
+
+States = dict[str, Tensors]
+"""What each block carries through time, by its name."""
 
 
 @dataclass
@@ -27,13 +30,16 @@ class Work:
     """This rank's own."""
     seed: float | None
     """The gradient of each token's loss, or None if no gradient is taken."""
-    states: dict[str, Tensors]
-    """What each block carries through time, forward and then back. Ranges of one batch share this."""
+    states: States
+    d_states: States
+    """The gradients of those. Ranges of time in one batch share both."""
     keep_padding: bool
     values: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
     saved: dict[str, Any] = field(default_factory=dict)
     """What each link keeps for its later passes."""
+    losses: Tensors = field(default_factory=list)
+    """This rank's share of the summed loss, in parts."""
 
     def add_gradient(self, name: str, gradient: tf.Tensor) -> None:
         self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
@@ -114,8 +120,8 @@ class BlockPasses:
         work.states[block.name] = outputs[len(block.writes) :]
 
     def backward(self, work: Work) -> None:
-        block, key = self._block, f"d {self._block.name}"
-        d_state = work.states.get(key) or [tf.zeros_like(x) for x in work.states[block.name]]
+        block = self._block
+        d_state = work.d_states.get(block.name) or [tf.zeros_like(x) for x in work.states[block.name]]
         known = work.saved[block.name]
         known.update(
             zip(
@@ -125,10 +131,27 @@ class BlockPasses:
         d_inputs = self._run(1, known, self._trace.d_inputs)
         for name, gradient in zip(self._sources, d_inputs, strict=False):
             work.add_gradient(name, gradient)
-        work.states[key] = d_inputs[len(self._sources) :]
+        work.d_states[block.name] = d_inputs[len(self._sources) :]
 
     def weights(self, work: Work) -> None:
         self._run(2, work.saved.pop(self._block.name), [])
+
+
+class TotalPasses:
+    def __init__(self, total: Total) -> None:
+        self._name = total.costs
+
+    def forward(self, work: Work) -> None:
+        costs = work.values[self._name]
+        work.losses.append(tf.reduce_sum(tf.cast(costs, tf.float64)))
+        if work.seed is not None:
+            work.add_gradient(self._name, tf.fill(costs.shape, work.seed))
+
+    def backward(self, work: Work) -> None:
+        """The gradient of a sum is known in the forward pass."""
+
+    def weights(self, work: Work) -> None:
+        """It has none."""
 
 
 def _names(tensors: Tensors) -> list[str]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import view, zeros
 from mgpu.comm.world import Ranks
-from mgpu.engine.chain import Chain, weights_of
+from mgpu.engine.chain import Chain
 from mgpu.engine.layout import Plan
 from mgpu.engine.split import ceil_div, padded
 from mgpu.model import Block
@@ -54,7 +54,7 @@ class Bucket:
 class Store:
     def __init__(self, chain: Chain, plan: Plan, rank: int) -> None:
         layout = plan.layout
-        self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in weights_of(link)}
+        self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in link.weights}
         self.buckets: list[Bucket] = []
         self.groups: set[Ranks] = set()
         """The holders of every bucket, also of those on other ranks."""
@@ -109,7 +109,7 @@ def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Va
     users: dict[str, list[str]] = {}
     weights: dict[str, tuple[keras.Variable, bool]] = {}
     for link in chain.links:
-        for weight in weights_of(link):
+        for weight in link.weights:
             users.setdefault(weight.path, []).append(link.name)
             weights[weight.path] = (weight, not isinstance(link, Block))
     groups: dict[tuple[tuple[str, ...], str, tf.DType], list[keras.Variable]] = {}

@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import Checkpoints, Progress, TensorFile, tensor_path
+from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, TensorFile, tensor_path
 from mgpu.comm.world import World
-from mgpu.data.order import longest, sorted_batches
+from mgpu.data.order import fixed_batches, longest
+from mgpu.engine.carry import Carry, starting
 from mgpu.engine.chain import Chain
 from mgpu.engine.executor import Executor
 from mgpu.engine.feed import Batch, Feed, ahead
 from mgpu.engine.initial import Initial
 from mgpu.engine.layout import Plan
-from mgpu.engine.optimizer import WEIGHTS, Optimizer
+from mgpu.engine.optimizer import Optimizer
+from mgpu.engine.passes import States
 from mgpu.engine.rate import learning_rate
 from mgpu.engine.split import Splitter
 from mgpu.engine.store import Store
-from mgpu.errors import InputError, MgpuError
-from mgpu.model import Examples, Fields
+from mgpu.errors import MgpuError
+from mgpu.model import Examples, Fields, Loss
 from mgpu.recipe.load import Recipe
 
 
@@ -57,28 +59,28 @@ class Trainer:
             plan.xla == "blocks",
         )
         self.feed = Feed(splitter, world.rank, self.settings.seed)
+        self._parts: dict[str, Optimizer | Carry] = dict.fromkeys(self.optimizer.kinds, self.optimizer)
+        self._shapes = dict.fromkeys(self._parts, self.store.shapes)
+        self._carry = Carry(self._chain, plan, splitter, world.rank)
+        if training.order == "streams":
+            self._parts[CARRIED], self._shapes[CARRIED] = self._carry, self._carry.shapes
 
     def initialise(self) -> None:
         self.optimizer.load(WEIGHTS, Initial(self.settings.seed, self.store.buckets).read)
 
-    def load(self, checkpoint: Path, kinds: tuple[str, ...]) -> None:
-        for kind in kinds:
+    def load(self, checkpoint: Path, weights_only: bool = False) -> None:
+        for kind in [WEIGHTS] if weights_only else self._parts:
             file = TensorFile(tensor_path(checkpoint, kind))
-            for name, shape in self.store.shapes.items():
-                if file.shapes.get(name) != shape:
-                    found = f"has the shape {file.shapes[name]}" if name in file.shapes else "is missing"
-                    raise InputError(
-                        f"{name} {found} in {checkpoint}; this model needs {shape}. Use the same model keys."
-                    )
-            self.optimizer.load(kind, file.read)
+            file.require(self._shapes[kind])
+            self._parts[kind].load(kind, file.read)
 
     def save(self, checkpoints: Checkpoints) -> None:
-        world, kinds = self.world, self.optimizer.kinds
+        world = self.world
         fresh = world.rank == 0 and not checkpoints.path(self.progress.step).exists()
         if fresh:
-            checkpoints.begin(kinds, self.store.shapes)
-        for kind in kinds if world.share(fresh)[0] else ():
-            TensorFile(tensor_path(checkpoints.partial, kind)).write(self.optimizer.dump(kind))
+            checkpoints.begin(self._shapes)
+        for kind, part in self._parts.items() if world.share(fresh)[0] else ():
+            TensorFile(tensor_path(checkpoints.partial, kind)).write(part.dump(kind))
         world.share(None)
         if world.rank == 0:
             checkpoints.commit(self.progress, self.settings.keep_checkpoints)
@@ -96,12 +98,14 @@ class Trainer:
         scaled = progress.precision == "float16"
         scale = progress.loss_scale.value if scaled else 1.0
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
-        own = self.executor.run(batch, seed=scale / count), self.optimizer.squared_norm()
+        states = starting(batch, self._carry.states)
+        own = self.executor.run(batch, scale / count, states), self.optimizer.squared_norm()
         losses, squares, remarks = zip(*self.world.share((*own, remark())), strict=True)
         loss, norm = sum(losses) / batch.tokens, math.sqrt(sum(squares)) / scale
-        rate = learning_rate(settings, progress.step + 1)
+        rate = learning_rate(settings, progress.step + 1, progress.plateaus)
         if math.isfinite(loss + norm):
             clip = settings.clip_norm / norm if 0 < settings.clip_norm < norm else 1.0
+            clip *= not 0 < settings.grad_norm_clip_to_zero <= norm
             self.intact = False
             self.optimizer.apply(clip / scale, rate, progress.updates + 1)
             self.intact = True
@@ -116,17 +120,22 @@ class Trainer:
             )
             raise MgpuError(f"The loss or its gradient is not finite at step {progress.step + 1}. {advice}")
         progress.step += 1
+        if CARRIED in self._parts:
+            self._carry.states = states
         return Outcome(loss, norm if math.isfinite(norm) else None, rate, list(remarks))
 
     def evaluate(self, examples: Examples) -> float:
         """The loss per target token."""
-        order = sorted_batches(examples, np.arange(len(examples.lengths)), self.settings.batch_size)
-        batches = ahead(self.feed.batch(examples, indices, step=0) for indices in order)
-        total = sum(self.executor.run(batch, seed=None) for batch in batches)
+        order = fixed_batches(examples, self.settings.batch_size)
+        states: dict[int, States] = {}
+        total = 0.0
+        for batch in ahead(self.feed.batch(examples, indices, step=0) for indices in order):
+            total += self.executor.run(batch, None, states := starting(batch, states))
         return sum(self.world.share(total)) / int(examples.lengths[:, -1].sum())
 
     def predict(self, fields: Fields) -> np.ndarray:
         """The likeliest id for each of the [time, rows] targets, which must not be padded."""
+        assert isinstance(self._chain.loss, Loss)
         shape = fields[self._chain.loss.targets].shape
         return self.executor.predict(self.feed.given(fields, shape[1])).reshape(shape)
 

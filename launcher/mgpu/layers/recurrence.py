@@ -41,7 +41,7 @@ def recur(
     def run(*_: tf.Tensor) -> tuple[Tensors, Callable[..., Any]]:
         return loop.forward(), loop.backward
 
-    results = run(*inputs, *state, *loop.constants)
+    results = run(*inputs, *state, *loop.constants) if options().training else loop.forward()
     return list(results[: -len(state)]), list(results[-len(state) :])
 
 

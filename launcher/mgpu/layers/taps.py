@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from mgpu.layers.tracing import kernel, times_transposed
+from mgpu.layers.tracing import kernel, options, times_transposed
 
 Matrix: TypeAlias = keras.Variable | tf.Tensor
 
@@ -61,11 +61,20 @@ class Replay(Taps):
 
     def pointwise(self, function: Callable[..., Any], *arguments: Any) -> Any:
         y = tf.nest.map_structure(lambda _: next(self._stored), kernel(function)(*arguments))
+        return _differentiable(y, function, arguments)
 
-        def gradient(*dy: tf.Tensor) -> list[tf.Tensor]:
-            return kernel(_pullback(function))(arguments, dy)
 
-        return tf.custom_gradient(lambda *_: (y, gradient))(*floating(arguments))
+def fused(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`Taps.pointwise` outside a recurrence. Its gradient is one more kernel, and stores only `arguments`."""
+    y = kernel(function)(*arguments)
+    return _differentiable(y, function, arguments) if options().training else y
+
+
+def _differentiable(y: Any, function: Callable[..., Any], arguments: Any) -> Any:
+    def gradient(*dy: tf.Tensor) -> list[tf.Tensor]:
+        return kernel(_pullback(function))(arguments, dy)
+
+    return tf.custom_gradient(lambda *_: (y, gradient))(*floating(arguments))
 
 
 def floating(structure: Any) -> list[tf.Tensor]:

@@ -72,9 +72,9 @@ def times_transposed(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     return tf.matmul(x, matrix, transpose_b=True)
 
 
-def times(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+def times(x: tf.Tensor, matrix: tf.Tensor, transposed: bool = False) -> tf.Tensor:
     """`x @ matrix` over the last axis, as one plain product."""
     if x.shape.rank == 2:
-        return tf.matmul(x, matrix)
-    flat = tf.matmul(tf.reshape(x, [-1, x.shape[-1]]), matrix)
-    return tf.reshape(flat, [*keras.ops.shape(x)[:-1], matrix.shape[-1]])
+        return tf.matmul(x, matrix, transpose_b=transposed)
+    flat = times(tf.reshape(x, [-1, x.shape[-1]]), matrix, transposed)
+    return tf.reshape(flat, [*keras.ops.shape(x)[:-1], flat.shape[-1]])

@@ -12,12 +12,11 @@ from mgpu.layers.tracing import kernel, times_transposed, wide
 
 
 class Table(keras.Layer):
-    """One vector for each word. Rows start independently, so any range of them can be made alone."""
+    """One vector for each word. With a plain normal or uniform `start`, no rank makes all rows."""
 
-    def __init__(self, name: str, size: int, width: int, deviation: float) -> None:
+    def __init__(self, name: str, size: int, width: int, start: keras.Initializer) -> None:
         super().__init__(name=name)
         self.size, self.width = size, width
-        start = keras.initializers.RandomNormal(stddev=deviation)
         self.rows = self.add_weight((size, width), start, name="rows")
 
 

@@ -17,7 +17,7 @@ def _divisors(number: int) -> list[int]:
 
 
 def _smallest_table(problem: Problem) -> int:
-    return min(link.table[0] for link in problem.profile.links if link.kind != "block")
+    return min((link.table[0] for link in problem.profile.links if link.table[0]), default=1)
 
 
 def _possible(problem: Problem) -> Iterator[Layout]:
@@ -36,7 +36,8 @@ def _why_not(problem: Problem) -> str:
     if pins.stages and pins.stages > len(links):
         return f"the model has only {len(links)} blocks ({', '.join(link.name for link in links)})"
     if pins.vocab and pins.vocab > _smallest_table(problem):
-        return f"the smallest table has only {_smallest_table(problem)} rows"
+        rows = _smallest_table(problem)
+        return f"the smallest table has only {rows} rows" if rows > 1 else "the model has no vocabulary table"
     if not any(
         _distance(layout, pins.model_copy(update={"vocab": None})) == 0 for layout in _possible(problem)
     ):

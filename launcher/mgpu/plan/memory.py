@@ -10,7 +10,7 @@ import numpy as np
 from mgpu.comm import ALIGNMENT
 from mgpu.engine.layout import PIECE, SHORT_TILE
 from mgpu.engine.schedule import Instruction
-from mgpu.engine.split import ceil_div, chunk_size
+from mgpu.engine.split import ceil_div
 from mgpu.plan.problem import Choice
 from mgpu.plan.profile import LinkProfile, gradient_name, monomials
 from mgpu.units import MIB
@@ -73,12 +73,9 @@ def worst_shape(choice: Choice) -> np.ndarray:
     return monomials([choice.splitter.worst_rows, *(ceil_div(n, pieces) for n in choice.problem.longest)])
 
 
-def logits(choice: Choice, loss: LinkProfile, shape: np.ndarray) -> tuple[int, int]:
-    """Tokens and words. A batch with fewer tokens than the worst can have larger chunks."""
-    tokens = round(shape @ loss.ids) * choice.layout.vocab
-    return chunk_size(min(tokens, choice.loss_chunk), choice.loss_chunk), ceil_div(
-        loss.table[0], choice.layout.vocab
-    )
+def logits(choice: Choice, loss: LinkProfile) -> tuple[int, int]:
+    """Tokens and words."""
+    return choice.loss_chunk, ceil_div(loss.table[0], choice.layout.vocab)
 
 
 def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> list[float]:
@@ -87,7 +84,7 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     vectors = shape @ link.ids * shards * width
     if link.kind == "lookup":
         return [8 * vectors, 0, (8 + (itemsize if shards > 1 else 0)) * vectors]
-    tokens, words = logits(choice, link, shape)
+    tokens, words = logits(choice, link)
     tile = min(choice.problem.loss_tile, words)
     earlier = max(vectors - tokens * width, 0)
     unfused = tile if choice.problem.xla == "none" else min(tile, SHORT_TILE)
@@ -117,7 +114,7 @@ class _Walk:
         choice, link = self._choice, self._choice.problem.profile.links[index]
         before = self._now()
         if link.kind != "block":
-            kept = link.reads if link.kind == "loss" and number == 0 else link.writes * (number == 1)
+            kept = link.reads if not link.writes and number == 0 else link.writes * (number == 1)
             self._pinned[index] = [*map(gradient_name, kept)]
             return before + _vocabulary_peaks(choice, link, self._shape)[number]
         profile = choice.passes(index)[number]

@@ -15,6 +15,7 @@ import mgpu
 from mgpu.data.order import longest, steps_per_epoch, training_batches
 from mgpu.data.prepared import Prepared, prepare
 from mgpu.engine.layout import SLOTS
+from mgpu.engine.split import ceil_div
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import cache_path, write_whole
 from mgpu.model import Task
@@ -88,10 +89,12 @@ class Planner:
         training, validation = self._task.examples(folder, "train"), self._task.examples(folder, "valid")
         assert training is not None
         batch_size = min(recipe.train.batch_size, len(training.lengths))
-        count = min(_SAMPLED_BATCHES, steps_per_epoch(training, batch_size))
-        batches = (
-            training.lengths[i] for i in itertools.islice(training_batches(training, batch_size, 0, 0), count)
+        steps = steps_per_epoch(training, batch_size)
+        stride = 1 if training.order == "shuffled" else ceil_div(steps, _SAMPLED_BATCHES)
+        sampled = itertools.islice(
+            training_batches(training, batch_size, 0, 0), 0, min(steps, stride * _SAMPLED_BATCHES), stride
         )
+        batches = (training.lengths[indices] for indices in sampled)
         profile, rates = self._survey()
         return Problem(
             profile=profile,

@@ -46,7 +46,7 @@ class PassProfile(BaseModel):
 
 class LinkProfile(BaseModel):
     name: str
-    kind: Literal["block", "lookup", "loss"]
+    kind: Literal["block", "lookup", "loss", "total"]
     reads: list[str]
     """Without the batch's fields."""
     writes: list[str]

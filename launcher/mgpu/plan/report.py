@@ -50,7 +50,7 @@ class Report(Plan):
 def _largest(estimate: Estimate) -> list[Tensor]:
     choice, problem = estimate.choice, estimate.choice.problem
     shape, links = memory.worst_shape(choice), problem.profile.links
-    tokens, words = memory.logits(choice, links[-1], shape)
+    tokens, words = memory.logits(choice, links[-1])
     found = [(links[-1].name, f"logits [{tokens}, {words}]", tokens * words * problem.itemsize)]
     for bucket in problem.profile.buckets:
         each = 8 + 4 * problem.slots + 2 * (bucket.itemsize < 4)
@@ -60,7 +60,7 @@ def _largest(estimate: Estimate) -> list[Tensor]:
         if link.kind == "block":
             found.append((link.name, "stored activations", int(shape @ choice.passes(index)[0].held)))
     found.sort(key=lambda entry: -entry[2])
-    return [Tensor(name=name, description=text, bytes=count) for name, text, count in found[:5]]
+    return [Tensor(name=name, description=text, bytes=count) for name, text, count in found[:5] if count]
 
 
 def _why_lost(loser: Estimate, winner: Estimate) -> str:

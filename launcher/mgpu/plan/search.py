@@ -9,6 +9,7 @@ import numpy as np
 
 from mgpu.engine import schedule
 from mgpu.engine.layout import Cost, Layout
+from mgpu.engine.split import chunk_size
 from mgpu.plan import layouts, memory, speed
 from mgpu.plan.problem import Choice, Problem
 from mgpu.recipe.settings import Recompute
@@ -109,12 +110,10 @@ def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
         layouts.with_microbatches(problem, layout), cuts, policies
     ):
         choice = Choice(problem, divided, along_time, starts, policy, _CHUNKS[0])
-        tokens = memory.logits(choice, problem.profile.links[-1], memory.worst_shape(choice))[0]
-        chunks = (
-            [problem.pins.loss_chunk]
-            if problem.pins.loss_chunk
-            else {min(chunk, tokens) for chunk in _CHUNKS}
-        )
+        tokens = round(memory.worst_shape(choice) @ problem.profile.links[-1].ids) * layout.vocab
+        # The size that the worst batch's chunks really get, so that no smaller batch has larger ones.
+        limits = [problem.pins.loss_chunk] if problem.pins.loss_chunk else _CHUNKS
+        chunks = {chunk_size(tokens, limit) for limit in limits}
         yield [Estimate(replace(choice, loss_chunk=chunk)) for chunk in sorted(chunks, reverse=True)]
 
 

@@ -10,7 +10,7 @@ from mgpu.plan.problem import Choice, Problem
 from mgpu.plan.profile import LinkProfile, monomials
 from mgpu.recipe.settings import Recompute
 
-_HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0}
+_HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0, "total": 1.0}
 """The executor's own work around a pass, in calls into TensorFlow."""
 
 
@@ -38,6 +38,8 @@ class Load:
         problem, rates = self._problem, self._problem.rates
         link = problem.profile.links[index]
         overhead = self.micros * rates.calls * _HOST_CALLS[link.kind]
+        if link.kind == "total":
+            return np.array([overhead, 0, 0])
         if link.kind == "loss":
             chunks = [
                 count * self._loss(link, n, loss_chunk)

@@ -17,7 +17,7 @@ from mgpu.claim import claim
 from mgpu.errors import InputError
 from mgpu.files import write_whole
 from mgpu.job import Device
-from mgpu.model import Block, Lookup
+from mgpu.model import Block, Lookup, Total
 from mgpu.plan.profile import BucketProfile, LinkProfile, Profile, gradient_name
 from mgpu.recipe.load import Sections, check
 from mgpu.recipe.settings import Precision, Recompute
@@ -41,6 +41,8 @@ class Request(BaseModel):
 def _profile(request: Request, ways: list[Recompute]) -> Profile:
     """With the passes for `ways` to recompute, which share the trace of the first."""
     os.sched_setaffinity(0, _CORES)
+    import tensorflow as tf
+
     from mgpu.engine.chain import Chain
     from mgpu.engine.cut import trace
     from mgpu.engine.initial import draw_shape
@@ -51,7 +53,8 @@ def _profile(request: Request, ways: list[Recompute]) -> Profile:
     task = recipe.task()
     examples = task.examples(request.data, "train")
     assert examples is not None
-    sizes = [value for _, value in recipe.model if type(value) is int and value]
+    settings = tf.nest.flatten([dict(recipe.model), dict(recipe.data)])
+    sizes = [value for value in settings if type(value) is int and value]
     reader = Reader(examples.lengths.shape[1], sizes)
     chain = Chain(task, request.data, request.precision, reader.shape)
     links = []
@@ -69,6 +72,8 @@ def _profile(request: Request, ways: list[Recompute]) -> Profile:
             profile.passes = {
                 way: reader.passes(traced, way, names) for way in ways if loops or way != "time"
             }
+        elif isinstance(link, Total):
+            profile.kind, profile.ids = "total", reader.polynomial(0).tolist()
         else:
             table, ids = (
                 (link.table, link.ids) if isinstance(link, Lookup) else (link.layer.table, link.targets)

@@ -15,7 +15,14 @@ from mgpu.model import Task
 from mgpu.recipe.settings import DataSettings, ModelSettings, Parallel, Settings, Train, Written
 
 SHIPPED = Path(__file__).with_name("shipped")
-BUNDLED = {"nematus": "mgpu.models.nematus.task:Nematus", "lstm_lm": "mgpu.models.lstm_lm.task:LstmLm"}
+BUNDLED = {
+    "nematus": "mgpu.models.nematus.task:Nematus",
+    "lstm_lm": "mgpu.models.lstm_lm.task:LstmLm",
+    "chatbot_rnn": "mgpu.models.chatbot.task:Chatbot",
+    "deepspeech": "mgpu.models.deepspeech.task:DeepSpeech",
+    "musicvae": "mgpu.models.musicvae.task:MusicVae",
+    "wavenet": "mgpu.models.wavenet.task:WaveNet",
+}
 SECTIONS = ("model", "data", "train", "parallel")
 
 Sections = dict[str, dict[str, Any]]
@@ -78,7 +85,7 @@ def to_yaml(sections: Sections) -> str:
     return text.getvalue()
 
 
-def check(sections: Sections) -> Recipe:
+def check(sections: Sections, context: object = None) -> Recipe:
     """Validates plain data, reporting all of its mistakes together."""
     model = sections.get("model", {}).get("name")
     if not isinstance(model, str):
@@ -104,19 +111,35 @@ def check(sections: Sections) -> Recipe:
     for section, kind in kinds.items():
         values = {key: value for key, value in sections.get(section, {}).items() if key in kind.model_fields}
         try:
-            checked[section] = kind.model_validate(values)
+            checked[section] = kind.model_validate(values, context=context)
         except ValidationError as error:
-            mistakes += [_explain(section, detail) for detail in error.errors()]
+            mistakes += explain(error, section)
     if mistakes:
         raise InputError("\n".join(mistakes))
-    return Recipe(**checked)
+    recipe = Recipe(**checked)
+    _check_validation(recipe)
+    return recipe
 
 
-def _explain(section: str, detail: Any) -> str:
-    key = ".".join([section, *map(str, detail["loc"][:1])])
-    if detail["type"] == "value_error":
-        return f"{key}: {detail['ctx']['error']}."
-    return f"{key}: {detail['msg']}, but it is {detail['input']!r}."
+def explain(error: ValidationError, *section: str) -> list[str]:
+    def line(detail: Any) -> str:
+        key = ".".join([*section, *map(str, detail["loc"][:1])])
+        if detail["type"] == "value_error":
+            return f"{key}: {detail['ctx']['error']}."
+        return f"{key}: {detail['msg']}, but it is {detail['input']!r}."
+
+    return [*map(line, error.errors())]
+
+
+def _check_validation(recipe: Recipe) -> None:
+    train, metrics = recipe.train, recipe.task().metrics
+    if train.valid_script and not metrics:
+        raise InputError(f"train.valid_script: {recipe.model.name} writes no text for a script to score.")
+    known = ["loss", *metrics, *["script"] * bool(train.valid_script)]
+    if train.criterion not in known:
+        raise InputError(
+            f"train.validate_by: this recipe has no {train.criterion}. {near_miss(train.criterion, known)}"
+        )
 
 
 def _builder(name: str) -> Callable[..., Task]:

@@ -1,9 +1,13 @@
 """Every setting that is common to all models, declared once."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+STORED = {"stored": True}
+"""The validation context for a run's own recipe, whose files need not exist any more."""
 
 
 class Written(str):
@@ -19,13 +23,24 @@ def _path(value: Any) -> Path:
     return (folder / Path(value).expanduser()).absolute()
 
 
-def _file(value: Any) -> Path:
-    path = _path(value)
-    if not path.is_file():
+def _existing(path: Path, info: ValidationInfo) -> Path:
+    if not path.exists() and info.context != STORED:
         raise ValueError(
             f"there is no file {path}. Paths in a recipe are relative to that recipe, "
             "and paths in --set to the working directory"
         )
+    return path
+
+
+def _file(path: Path) -> Path:
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder, not a file")
+    return path
+
+
+def _executable(path: Path, info: ValidationInfo) -> Path:
+    if not os.access(path, os.X_OK) and info.context != STORED:
+        raise ValueError(f"{path} is not executable. Run chmod +x on it")
     return path
 
 
@@ -36,7 +51,8 @@ def _not_boolean(value: Any) -> Any:
 
 
 AnyPath = Annotated[Path, BeforeValidator(_path)]
-InputFile = Annotated[Path, BeforeValidator(_file)]
+InputPath = Annotated[AnyPath, AfterValidator(_existing)]
+InputFile = Annotated[InputPath, AfterValidator(_file)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Count = Annotated[Natural, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
@@ -56,12 +72,26 @@ class Settings(BaseModel):
 
 class ModelSettings(Settings):
     name: str
-    """A bundled model (`nematus`, `lstm_lm`)."""
+    """A bundled model, such as `nematus`."""
 
 
 class DataSettings(Settings):
+    files: ClassVar[tuple[str, ...]] = ("train", "valid")
+    """The keys that a resume compares by their files' contents, so that files may move."""
+
     train: Any = None
     """The training data. Without it, the model's built-in sample serves every split."""
+    valid: Any = None
+    """The validation data."""
+
+
+class Sampling(Settings):
+    """Options of `mgpu generate` for a model that draws its output."""
+
+    temperature: Amount = 1.0
+    """Lower is more predictable. 0 takes the likeliest each time."""
+    seed: Annotated[Natural, Field(lt=2**32)] = 1
+    """The same seed gives the same output."""
 
 
 class Train(Settings):
@@ -73,28 +103,39 @@ class Train(Settings):
     """`auto` is bfloat16 on devices with instructions for it, else float32. A resume keeps it."""
     init_from: AnyPath | None = None
     """A run whose best weights (or latest, if it never validated) start this one."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """Adam uses betas 0.9 and 0.999 and epsilon 1e-8."""
+    optimizer: Literal["adam", "sgd", "nesterov"] = "adam"
+    """Adam uses betas 0.9 and 0.999 and epsilon 1e-8. `nesterov` is SGD with a momentum of 0.9."""
     learning_rate: Positive = 1e-4
     """The peak rate."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises linearly to its peak."""
-    schedule: Literal["constant", "exponential", "inverse_sqrt", "cosine"] = "constant"
+    schedule: Literal["constant", "exponential", "staircase", "inverse_sqrt", "cosine", "plateau"] = (
+        "constant"
+    )
     """How the rate falls after the warm-up."""
     decay_steps: Count = 100_000
-    """`cosine` ends after this many steps. `exponential` falls by `decay_rate` over them."""
+    """`cosine` ends after this many steps. `exponential` falls over them, and `staircase` after them."""
     decay_rate: Fraction = 0.5
-    """See `decay_steps`."""
+    """The factor by which `exponential`, `staircase` and `plateau` fall."""
+    decay_patience: Count = 10
+    """`plateau` falls after this many validations in a row that do not improve."""
     min_learning_rate: Amount = 0.0
     """The rate that the schedule falls towards."""
     clip_norm: Amount = 1.0
     """Limit on the gradient's global norm; 0 for none."""
+    grad_norm_clip_to_zero: Amount = 0.0
+    """A gradient whose norm reaches this counts as zero; 0 for no limit."""
     max_steps: Count = 10_000_000
     """Training ends at this step."""
     max_epochs: Count = 5000
     """Training ends after this many passes over the data."""
-    validate_every: Count = 10_000
-    """Steps between validations."""
+    validate_every: Count | Literal["epoch"] = 10_000
+    """Steps between validations, or `epoch`."""
+    validate_by: str | None = None
+    """What picks the best checkpoint: `loss`, `script`, or a metric of the model, such as `bleu` or `wer`.
+    By default the script if there is one, else the loss."""
+    valid_script: Annotated[InputFile, AfterValidator(_executable)] | None = None
+    """Run at each validation on a file of the model's outputs. It prints a score first; higher is better."""
     patience: Natural = 10
     """Validations in a row that may fail to improve. One more ends training."""
     checkpoint_every: Count = 30_000
@@ -105,6 +146,10 @@ class Train(Settings):
     """How many of the latest checkpoints are kept, besides the best."""
     samples: Natural = 0
     """How many outputs to print after training, if the model can."""
+
+    @property
+    def criterion(self) -> str:
+        return self.validate_by or ("script" if self.valid_script else "loss")
 
 
 class Parallel(Settings):

@@ -6,6 +6,7 @@ import numpy as np
 
 from mgpu.data import audio
 from mgpu.data.order import scramble
+from mgpu.model import Split
 from mgpu.models.deepspeech.features import RATE
 from mgpu.models.deepspeech.manifest import Alphabet
 
@@ -23,12 +24,12 @@ def _speak(text: str, key: int) -> np.ndarray:
     return 0.3 * samples + 0.01 * (scramble(np.arange(len(samples)), key) / 2**64 - 0.5)
 
 
-def write(folder: Path) -> dict[str, tuple[Path, ...]]:
+def write(folder: Path) -> dict[Split, tuple[Path, ...]]:
     """Writes the splits, which share no transcript, and returns their CSVs."""
     numbers = [str(n)[1:] for n in scramble(np.arange(130), 0).tolist()]  # A first digit is not uniform.
     phrases = (" ".join(_DIGITS[int(d)] for d in digits[: 3 + i % 3]) for i, digits in enumerate(numbers))
     texts = list(enumerate(dict.fromkeys(phrases)))
-    files: dict[str, tuple[Path, ...]] = {}
+    files: dict[Split, tuple[Path, ...]] = {}
     for split, part in (("train", texts[16:112]), ("valid", texts[:16])):
         lines = ["wav_filename,wav_filesize,transcript\n"]
         for i, text in part:

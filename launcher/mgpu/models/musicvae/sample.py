@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mgpu.data.order import scramble
+from mgpu.model import Split
 from mgpu.models.musicvae.trios import BARS, NOTE_OFF, PITCH_SHIFT, write_midi
 
 _PIECES = {"train": 52, "valid": 4}
@@ -39,7 +40,7 @@ def _tune(key: int, chords: tuple[int, ...], motif: str, bass: str, beat: str) -
     return np.concatenate(bars, axis=1).T
 
 
-def write(folder: Path) -> dict[str, Path]:
+def write(folder: Path) -> dict[Split, Path]:
     """Writes the splits, which share their ingredients but no tune, and returns their folders."""
     recipes = list(itertools.product(_KEYS, _CHORDS, _MOTIFS, _BASSES, _BEATS))
     order = iter(np.argsort(scramble(np.arange(len(recipes)), 0)))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mgpu.data.text import Dictionary, count_lines, map_ids, sentences, write_ids
+from mgpu.data.text import count_lines, map_ids, padded_rows, sentences, write_ids
 from mgpu.errors import InputError
 from mgpu.model import PADDING, Examples, Fields
+from mgpu.models.nematus.words import Words
 
 SIDES = ("source", "target")
 
@@ -21,14 +22,13 @@ def check_aligned(files: Sequence[Path]) -> None:
         )
 
 
-def store(
-    folder: Path, split: str, files: Sequence[Path], dictionaries: Sequence[Dictionary], maxlen: int
-) -> str:
+def store(folder: Path, split: str, files: Sequence[Path], maxlen: int) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
+    check_aligned(files)
     lengths = np.column_stack(
         [
-            write_ids(folder / f"{split}.{side}.ids", map(dictionary.encode, sentences(path)))
-            for side, path, dictionary in zip(SIDES, files, dictionaries, strict=True)
+            write_ids(folder / f"{split}.{side}.ids", map(Words.read(folder, side).encode, sentences(path)))
+            for side, path in zip(SIDES, files, strict=True)
         ]
     )
     used = ((lengths > 1) & (lengths <= maxlen + 1)).all(axis=1)
@@ -40,7 +40,7 @@ def store(
     np.save(folder / f"{split}.starts.npy", (lengths.cumsum(axis=0, dtype=np.int64) - lengths)[used])
     np.save(folder / f"{split}.lengths.npy", lengths[used])
     skipped = f" ({(~used).sum():,} skipped: empty, or over {maxlen} tokens)" if not used.all() else ""
-    return f"{split}: {used.sum():,} pairs{skipped}"
+    return f"{used.sum():,} pairs{skipped}"
 
 
 class Pairs(Examples):
@@ -53,12 +53,8 @@ class Pairs(Examples):
         self._ids = [map_ids(folder / f"{split}.{side}.ids") for side in SIDES]
 
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
-        padded = []
-        for side, ids in enumerate(self._ids):
-            time, row = np.nonzero(np.arange(lengths[side])[:, None] < self.lengths[indices, side])
-            padded.append(np.full((lengths[side], rows), PADDING, np.int32))
-            padded[-1][time, row] = ids[self._starts[indices[row], side] + time]
-        return fields(*padded)
+        sides = zip(self._ids, self._starts[indices].T, self.lengths[indices].T, lengths, strict=True)
+        return fields(*(padded_rows(*side, (length, rows), PADDING) for *side, length in sides))
 
 
 def fields(source: np.ndarray, target: np.ndarray) -> Fields:

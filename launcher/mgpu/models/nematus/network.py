@@ -102,7 +102,7 @@ class Readout(keras.Layer):
 
 def build(model: Model, source_size: int, target_size: int) -> Network:
     def table(name: str, size: int) -> Table:
-        return Table(name, size, model.embedding_size, deviation=0.01)
+        return Table(name, size, model.embedding_size, keras.initializers.RandomNormal(stddev=0.01))
 
     target = table("target_embedding", target_size)
     source = target if model.tie_encoder_decoder_embeddings else table("source_embedding", source_size)

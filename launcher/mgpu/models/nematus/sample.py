@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
+from mgpu.model import Split
+
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
 _ONES = [*_UNITS.split(), "sixteen", "seventeen", "eighteen", "nineteen"]
 _TENS = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
@@ -48,7 +50,7 @@ def _pair(below: Callable[[int], int], maxlen: int) -> tuple[str, str]:
     return " ".join(english), " ".join(german)
 
 
-def write(folder: Path, maxlen: int) -> dict[str, tuple[Path, Path]]:
+def write(folder: Path, maxlen: int) -> dict[Split, tuple[Path, Path]]:
     """Writes the splits, which share no sentence, and returns their files."""
     chance = random.Random(0)
 
@@ -57,7 +59,8 @@ def write(folder: Path, maxlen: int) -> dict[str, tuple[Path, Path]]:
 
     pairs = list(dict.fromkeys(_pair(below, maxlen) for _ in range(12_000)))
     files = {}
-    for split, lines in (("valid", pairs[:200]), ("train", pairs[200:])):
+    parts: dict[Split, list[tuple[str, str]]] = {"valid": pairs[:200], "train": pairs[200:]}
+    for split, lines in parts.items():
         files[split] = (folder / f"{split}.en", folder / f"{split}.de")
         for side, path in enumerate(files[split]):
             path.write_text("".join(f"{pair[side]}\n" for pair in lines), encoding="utf-8")

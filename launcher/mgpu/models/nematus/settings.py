@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, ModelSettings
+from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, ModelSettings, Settings
 
 
 def _pair(value: Any) -> Any:
@@ -53,13 +53,30 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    files = (*DataSettings.files, "dictionaries")
+
     train: Pair | None = None
     """`[SOURCE, TARGET]`: line-aligned, tokenised UTF-8. Without it, a synthetic sample serves."""
     valid: Pair | None = None
     """The same, for validation."""
     dictionaries: Pair | None = None
     """`[SOURCE, TARGET]`: Nematus JSON of either kind. Built from the training text if absent."""
+    subwords: Count | None = None
+    """Learn this many subwords from both sides of the training text, and undo them in translations."""
     maxlen: Count = 50
-    """Pairs with more tokens on a side, or with none, are skipped."""
+    """Pairs with more tokens (or subwords) on a side, or with none, are skipped."""
     maxibatch_size: Count = 20
     """Batches that are sorted by length together."""
+
+    @model_validator(mode="after")
+    def _one_vocabulary(self) -> Self:
+        if self.subwords and self.dictionaries:
+            raise ValueError("subwords makes its own dictionaries, so leave out one of the two keys")
+        return self
+
+
+class Decoding(Settings):
+    """Translates each line of FILES, or of standard input. They are tokenised like the training text."""
+
+    beam_size: Annotated[Count, Field(le=1024)] = 12
+    """Hypotheses that the search keeps for each sentence."""

@@ -1,21 +1,25 @@
 """Nematus as a task: its data preparation, its network and its sample translations."""
 
-import tempfile
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from mgpu.data.text import END, Dictionary
+from mgpu.data.text import END, Dictionary, sentences
 from mgpu.errors import InputError
-from mgpu.model import Examples, Fields, Network, Split, Task
+from mgpu.model import Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.nematus import corpus, sample
 from mgpu.models.nematus.corpus import SIDES, Pairs
-from mgpu.models.nematus.settings import Data, Model
+from mgpu.models.nematus.settings import Data, Decoding, Model
+from mgpu.models.nematus.words import Subwords, Words, learn_subwords
 
 
 class Nematus(Task):
+    metrics: ClassVar = {"bleu": "highest", "chrf": "highest"}
+    decoding = generation = Decoding
+
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
         self.sizes = (model.source_vocab_size, model.target_vocab_size)
@@ -27,39 +31,37 @@ class Nematus(Task):
             *files,
             self.sizes,
             data.maxlen,
+            data.subwords,
             self.model.tie_encoder_decoder_embeddings,
             Path(sample.__file__),
         ]
 
-    def prepare(self, folder: Path) -> list[str]:
-        with tempfile.TemporaryDirectory() as scratch:
-            splits = (
-                {"train": self.data.train}
-                if self.data.train
-                else sample.write(Path(scratch), self.data.maxlen)
-            )
-            if self.data.valid:
-                splits["valid"] = self.data.valid
-            for files in splits.values():
-                corpus.check_aligned(files)
-            whole = self._dictionaries(splits["train"])
-            capped = [dictionary.capped(size) for dictionary, size in zip(whole, self.sizes, strict=True)]
-            for side, dictionary in zip(SIDES, capped, strict=True):
-                dictionary.write(folder / f"{side}.json")
-            return [
-                corpus.store(folder, name, splits[name], capped, self.data.maxlen) for name in sorted(splits)
-            ]
+    def sample(self, folder: Path) -> dict[Split, Any]:
+        return sample.write(folder, self.data.maxlen)
 
-    def _dictionaries(self, training: Sequence[Path]) -> list[Dictionary]:
+    def learn(self, folder: Path, files: Sequence[Path]) -> None:
+        corpus.check_aligned(files)
+        if self.data.subwords:
+            learn_subwords(folder, files, self.data.subwords)
+        for side, dictionary, size in zip(SIDES, self._dictionaries(folder, files), self.sizes, strict=True):
+            dictionary.capped(size).write(folder / f"{side}.json")
+
+    def _dictionaries(self, folder: Path, training: Sequence[Path]) -> list[Dictionary]:
         shared = self.model.tie_encoder_decoder_embeddings
         if not self.data.dictionaries:
-            return [Dictionary.build(*training)] * 2 if shared else [*map(Dictionary.build, training)]
+            sides = [map(Subwords(folder).split, sentences(path)) for path in training]
+            return (
+                [Dictionary.build(itertools.chain(*sides))] * 2 if shared else [*map(Dictionary.build, sides)]
+            )
         source, target = map(Dictionary.read, self.data.dictionaries)
         if shared and source != target:
             raise InputError(
                 "model.tie_encoder_decoder_embeddings needs the same file twice in data.dictionaries."
             )
         return [source, target]
+
+    def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
+        return corpus.store(folder, split, files, self.data.maxlen)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         stored = (folder / f"{split}.lengths.npy").exists()
@@ -72,6 +74,11 @@ class Nematus(Task):
         return build(
             self.model, *(size or Dictionary.read(folder / f"{side}.json").size for side, size in sides)
         )
+
+    def generator(self, folder: Path, trained: Any) -> Generator:
+        from mgpu.models.nematus.translator import Translator
+
+        return Translator(folder, trained)
 
     def shorter(self, length: int) -> str | None:
         return f"data.maxlen={length - 1}"
@@ -91,5 +98,5 @@ class Nematus(Task):
             guess[time] = predict(corpus.fields(given["source"], guess))[time]
             if (guess[: time + 1] == END).any(axis=0).all():
                 break
-        source, target = (Dictionary.read(folder / f"{side}.json") for side in SIDES)
+        source, target = (Words.read(folder, side) for side in SIDES)
         return [f"{source.decode(given['source'][:, i])} -> {target.decode(guess[:, i])}" for i in indices]

@@ -6,6 +6,7 @@ import numpy as np
 
 from mgpu.data import audio
 from mgpu.data.order import scramble
+from mgpu.model import Split
 
 _RATE = 16_000
 _SEMITONES = np.array([0, 2, 4, 7, 9, 12, 14, 16])
@@ -21,7 +22,7 @@ def _tune(key: int) -> np.ndarray:
     return (loudness * (0.5 * np.sin(phase) + 0.2 * np.sin(2 * phase))).ravel()
 
 
-def write(folder: Path) -> dict[str, Path]:
+def write(folder: Path) -> dict[Split, Path]:
     """Writes the splits, which share no tune, and returns their folders."""
     folders = {}
     for split, tunes in (("train", range(6)), ("valid", range(6, 7))):

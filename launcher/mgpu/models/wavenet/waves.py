@@ -10,7 +10,6 @@ from mgpu.data.sources import Skipped, files_in
 from mgpu.data.text import write_ids
 from mgpu.errors import InputError
 
-SUFFIXES = (".wav", ".flac")
 _BLOCK = 1 << 16
 
 
@@ -35,7 +34,7 @@ def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bo
     skipped, lengths = Skipped(), []
 
     def blocks() -> Iterator[list[int]]:
-        for path in files_in(source, SUFFIXES):
+        for path in files_in(source, audio.SUFFIXES):
             try:
                 samples = audio.read(path, rate)
             except InputError:

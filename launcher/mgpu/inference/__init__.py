@@ -1,0 +1,1 @@
+"""Using a checkpoint on one device: evaluating, generating and exporting."""

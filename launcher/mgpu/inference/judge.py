@@ -1,0 +1,70 @@
+"""Scores a checkpoint's outputs during training, for `train.validate_by` and `train.valid_script`.
+
+Decoding needs the whole model in one place, which no device may have room for. So it runs as a process of
+its own, in the host's memory and on the cores of all ranks, which are waiting.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from mgpu.claim import claim, reserve
+from mgpu.data.prepared import splits
+from mgpu.errors import MgpuError
+from mgpu.job import Device, Job
+from mgpu.runs import Saved
+
+
+def judge(checkpoint: Path) -> dict[str, float]:
+    command = [sys.executable, "-P", "-m", __name__, checkpoint]
+    # In a session of its own, it does not get the signal that asks the ranks to stop after their step.
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    if result.returncode:
+        cause = result.stdout.strip() or f"Scoring failed. See {Job.from_environment().log(0)}."
+        raise MgpuError(f"{cause} Launch again to resume from {checkpoint.name}.")
+    return json.loads(result.stdout)
+
+
+def _script_score(script: Path, outputs: list[str]) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".txt") as file:
+        print(*outputs, sep="\n", file=file, flush=True)
+        result = subprocess.run([script, file.name], stdout=subprocess.PIPE, errors="replace")
+    if result.returncode:
+        raise MgpuError(f"train.valid_script {script} exited with status {result.returncode}.")
+    try:
+        if math.isfinite(score := float(result.stdout.split()[0])):
+            return score
+    except (IndexError, ValueError):
+        pass
+    raise MgpuError(f"train.valid_script {script} should print a score first, not {result.stdout[:80]!r}.")
+
+
+def _scores(checkpoint: Path) -> dict[str, float]:
+    job, saved = Job.from_environment(), Saved.open(checkpoint, trust=True)
+    cores = sorted({core for device in job.devices for core in device.cores})
+    host = Device(memory=psutil.virtual_memory().total, cores=cores)
+    claim(host)
+    reserve(host)
+    from mgpu.inference.session import Session
+
+    task, script = saved.recipe.task(), saved.recipe.train.valid_script
+    examples = task.examples(job.data, "valid")
+    assert examples is not None
+    with splits(task) as files:
+        scored = Session(saved).generator.score(files["valid"], examples, task.decoding())
+    return scored.scores | ({"script": _script_score(script, scored.outputs)} if script else {})
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(_scores(Path(sys.argv[1]))), flush=True)
+    except (MgpuError, OSError) as error:
+        print(error, flush=True)
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""The character-level chatbot-rnn of 2017."""

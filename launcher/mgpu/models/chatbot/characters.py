@@ -1,0 +1,60 @@
+"""The characters of a corpus, and its text as their ids."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from mgpu.data.sources import files_in
+from mgpu.data.text import passages
+
+_FILE = "characters.json"
+
+
+def files(source: Path) -> list[Path]:
+    return files_in(source, (".txt", ".bz2", ".txt.gz"))
+
+
+def text(source: Path) -> Iterator[str]:
+    """All files as one stream, so that short ones are not lost. Each ends its last line."""
+    for path in files(source):
+        passage = "\n"
+        for passage in passages(path):
+            yield passage
+        if not passage.endswith("\n"):
+            yield "\n"
+
+
+def _codes(passage: str) -> np.ndarray:
+    return np.frombuffer(passage.encode("utf-32-le"), np.uint32)
+
+
+class Characters:
+    def __init__(self, known: str) -> None:
+        self.known = known
+        self._ids = np.full(0x110000, -1, np.int32)
+        self._ids[_codes(known)] = np.arange(len(known))
+
+    @classmethod
+    def build(cls, passages: Iterable[str]) -> Self:
+        """Commonest first."""
+        counts: Counter[int] = Counter()
+        for passage in passages:
+            found = np.bincount(_codes(passage))
+            counts.update({code: found[code] for code in np.flatnonzero(found)})
+        return cls("".join(chr(code) for code in sorted(counts, key=lambda code: (-counts[code], code))))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls("".join(json.loads((folder / _FILE).read_bytes())))
+
+    def write(self, folder: Path) -> None:
+        (folder / _FILE).write_text(json.dumps(list(self.known)))
+
+    def encode(self, passage: str) -> np.ndarray:
+        """Without the characters that are not known."""
+        ids = self._ids[_codes(passage)]
+        return ids[ids >= 0]

@@ -1,0 +1,51 @@
+"""The recipe keys of DeepSpeech, under the original tool's names."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, ModelSettings, Positive, Settings
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Tables = Annotated[tuple[InputFile, ...], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class Model(ModelSettings):
+    n_hidden: Count = 2048
+    """Width of every layer."""
+    relu_clip: Positive = 20.0
+    """The largest value of a dense layer's output."""
+    dropout_rate: Fraction = 0.05
+    """The rate after the first dense layer."""
+    dropout_rate2: Fraction | None = None
+    """After the second. By default `dropout_rate`."""
+    dropout_rate3: Fraction | None = None
+    """After the third. By default `dropout_rate`."""
+    dropout_rate6: Fraction | None = None
+    """After the dense layer that follows the LSTM. By default `dropout_rate`."""
+
+
+class Data(DataSettings):
+    files = (*DataSettings.files, "alphabet_config_path")
+
+    train: Tables | None = None
+    """A CSV with the columns `wav_filename` and `transcript`, or a list of them."""
+    valid: Tables | None = None
+    """The same, for validation."""
+    alphabet_config_path: InputFile | None = None
+    """One character a line. By default a space, a to z and the apostrophe."""
+    max_seconds: Positive = 60.0
+    """Longer clips are skipped."""
+    order: Literal["shortest first", "shuffled"] = "shortest first"
+    """Of the clips in each epoch."""
+
+
+class Decoding(Settings):
+    """Transcribes audio files, folders of them, or the clips of a CSV: one line for each."""
+
+    beam_width: Annotated[Count, Field(le=65536)] = 32
+    """Prefixes that the search keeps. 1 is greedy decoding."""

@@ -1,0 +1,88 @@
+"""DeepSpeech as a task: clips' features and transcripts."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from mgpu.data.text import map_ids, padded_rows
+from mgpu.files import stamp
+from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
+from mgpu.models.deepspeech import corpus, features, sample
+from mgpu.models.deepspeech.manifest import Alphabet, clips
+from mgpu.models.deepspeech.settings import Data, Decoding, Model
+
+_FRAME_MULTIPLE = 8
+"""Batches are padded to this many frames, which bounds the compilations of their kernels."""
+
+
+class Clips(Examples):
+    """`features` is [time, rows, 26], `frames` marks its real times, and `labels` is [characters, rows]."""
+
+    def __init__(self, folder: Path, split: str, order: Literal["shortest first", "shuffled"]) -> None:
+        self.order, self.sort_window = order, 20
+        self._exact = np.load(folder / f"{split}.lengths.npy")
+        self._starts = self._exact.cumsum(axis=0, dtype=np.int64) - self._exact
+        self.lengths = self._exact + -self._exact % [_FRAME_MULTIPLE, 1]
+        self._features = np.memmap(folder / f"{split}.features", np.float32, "r").reshape(
+            -1, features.COEFFICIENTS
+        )
+        self._labels = map_ids(folder / f"{split}.ids")
+
+    def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
+        starts, exact = self._starts[indices].T, self._exact[indices].T
+        return {
+            "features": padded_rows(self._features, starts[0], exact[0], (lengths[0], rows), 0),
+            "frames": np.arange(lengths[0])[:, None] < np.pad(exact[0], (0, rows - len(indices))),
+            "labels": padded_rows(self._labels, starts[1], exact[1], (lengths[1], rows), PADDING),
+        }
+
+
+def _alphabet(folder: Path) -> Alphabet:
+    return Alphabet("".join(json.loads((folder / "alphabet.json").read_bytes())))
+
+
+class DeepSpeech(Task):
+    metrics: ClassVar = {"wer": "lowest", "cer": "lowest"}
+    decoding = generation = Decoding
+
+    def __init__(self, model: Model, data: Data) -> None:
+        self.model, self.data = model, data
+
+    def preparation(self) -> Sequence[Any]:
+        data, code = self.data, [Path(sample.__file__), Path(features.__file__)]
+        train, valid = (
+            [*tables, stamp(clip.audio for clip in clips(tables))] if tables else []
+            for tables in (data.train, data.valid)
+        )
+        return [*train, data.max_seconds, *valid, data.alphabet_config_path, *code]
+
+    def sample(self, folder: Path) -> dict[Split, Any]:
+        return sample.write(folder)
+
+    def learn(self, folder: Path, files: Sequence[Path]) -> None:
+        path = self.data.alphabet_config_path
+        (folder / "alphabet.json").write_text(
+            json.dumps([*(Alphabet.read(path) if path else Alphabet.DEFAULT).characters])
+        )
+
+    def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
+        return corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
+
+    def examples(self, folder: Path, split: Split) -> Examples | None:
+        return Clips(folder, split, self.data.order) if (folder / f"{split}.ids").exists() else None
+
+    def shorter(self, length: int) -> str | None:
+        return f"data.max_seconds={(length - length % _FRAME_MULTIPLE) / 50:g}" if length >= 50 else None
+
+    def network(self, folder: Path) -> Network:
+        from mgpu.models.deepspeech.network import build
+
+        return build(self.model, len(_alphabet(folder).characters) + 1)
+
+    def generator(self, folder: Path, trained: Any) -> Generator:
+        from mgpu.models.deepspeech.transcriber import Transcriber
+
+        return Transcriber(_alphabet(folder), trained)

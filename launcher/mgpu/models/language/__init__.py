@@ -1,0 +1,1 @@
+"""What the word and character language models share."""

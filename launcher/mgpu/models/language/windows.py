@@ -1,0 +1,31 @@
+"""One stream of ids, cut into examples."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mgpu.data.text import map_ids
+from mgpu.errors import InputError
+from mgpu.model import PADDING, Examples, Fields
+
+
+def check_length(source: Path, count: int, length: int) -> None:
+    if count <= length:
+        raise InputError(f"{source} is shorter than one example. Add text, or lower data.seq_length.")
+
+
+class Windows(Examples):
+    """Fields are [time, rows]. Text after the last whole window is not used."""
+
+    def __init__(self, path: Path, length: int) -> None:
+        self._ids, self._length = map_ids(path), length
+        self.lengths = np.broadcast_to(np.int32(length), ((len(self._ids) - 1) // length, 1))
+
+    def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
+        window = self._ids[indices * self._length + np.arange(self._length + 1)[:, None]]
+        padding = ((0, lengths[0] - self._length), (0, rows - len(indices)))
+        previous, target = (
+            np.pad(ids, padding, constant_values=PADDING) for ids in (window[:-1], window[1:])
+        )
+        return {"previous": previous, "target": target}

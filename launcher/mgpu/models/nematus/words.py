@@ -1,0 +1,70 @@
+"""Between a side's tokens and its ids, through subwords if the run has learnt any."""
+
+import io
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import sentencepiece
+
+from mgpu.data.text import Dictionary, count_lines, sentences
+from mgpu.errors import InputError
+
+_FILE = "subwords.model"
+_MOST_LINES = 1_000_000
+"""Of each side, spread evenly. The learner keeps them in memory."""
+
+
+def learn_subwords(folder: Path, files: Sequence[Path], size: int) -> None:
+    """Byte-pair encoding of both sides together, which changes no character."""
+    stride, model = 1 + count_lines(files[0]) // _MOST_LINES, io.BytesIO()
+    lines = [" ".join(line) for path in files for line in itertools.islice(sentences(path), 0, None, stride)]
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            split_by_unicode_script=False,
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise InputError(f"data.subwords={size} cannot be learnt from {files[0]}: {error}") from None
+    (folder / _FILE).write_bytes(model.getvalue())
+
+
+class Subwords:
+    """Without learnt subwords, text is taken as it is, and any `@@` marks in it are undone."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / _FILE
+        self._model = path.exists() and sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+
+    def split(self, tokens: list[str]) -> list[str]:
+        return self._model.encode(" ".join(tokens), out_type=str) if self._model else tokens
+
+    def join(self, pieces: list[str]) -> str:
+        return unmarked(self._model.decode_pieces(pieces).split() if self._model and pieces else pieces)
+
+
+def unmarked(tokens: list[str]) -> str:
+    return " ".join(tokens).replace("@@ ", "").removesuffix("@@")
+
+
+class Words:
+    def __init__(self, dictionary: Dictionary, subwords: Subwords) -> None:
+        self.dictionary, self._subwords = dictionary, subwords
+
+    @classmethod
+    def read(cls, folder: Path, side: str) -> Self:
+        return cls(Dictionary.read(folder / f"{side}.json"), Subwords(folder))
+
+    def encode(self, tokens: list[str]) -> list[int]:
+        return self.dictionary.encode(self._subwords.split(tokens))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._subwords.join(self.dictionary.decode(ids))

@@ -1,0 +1,74 @@
+"""WaveNet as a task: overlapping fragments of quantised audio."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mgpu.data import audio
+from mgpu.data.sources import files_in
+from mgpu.data.text import map_ids
+from mgpu.errors import InputError
+from mgpu.files import stamp
+from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
+from mgpu.models.wavenet import sample, waves
+from mgpu.models.wavenet.settings import Data, Generation, Model
+
+
+class Fragments(Examples):
+    """`samples` is [length, rows]. `target` has the samples that follow its last `scored`."""
+
+    def __init__(self, folder: Path, split: str, length: int, stride: int, scored: int) -> None:
+        self._ids, self._length, self._scored = map_ids(folder / f"{split}.ids"), length, scored
+        ends = np.load(folder / f"{split}.lengths.npy").cumsum(dtype=np.int64)
+        files = zip([0, *ends], ends, strict=False)
+        self._starts = np.concatenate([np.arange(start, end - length, stride) for start, end in files])
+        self.lengths = np.broadcast_to(np.int32(scored), (len(self._starts), 1))
+
+    def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
+        window = np.full((self._length + 1, rows), PADDING, np.int32)
+        window[:, : len(indices)] = self._ids[self._starts[indices] + np.arange(len(window))[:, None]]
+        return {"samples": window[:-1], "target": window[-self._scored :]}
+
+
+class WaveNet(Task):
+    generation = Generation
+
+    def __init__(self, model: Model, data: Data) -> None:
+        self.model, self.data = model, data
+        self.length = data.fragment_length or model.receptive_field + 128
+        self.scored = self.length - (model.receptive_field - 1) * model.train_only_in_receptive_field
+        self._coding = (data.desired_sample_rate, model.nb_output_bins, data.use_ulaw)
+        if self.scored < 1:
+            raise InputError(
+                f"data.fragment_length is shorter than the receptive field. Make it {model.receptive_field} "
+                "or more, or lower model.dilation_depth."
+            )
+
+    def preparation(self) -> Sequence[Any]:
+        sources = (self.data.train, self.data.valid)
+        stamps = [source and stamp(files_in(source, audio.SUFFIXES)) for source in sources]
+        return [*stamps, self._coding, self.length, Path(sample.__file__), Path(waves.__file__)]
+
+    def sample(self, folder: Path) -> dict[Split, Any]:
+        return sample.write(folder)
+
+    def store(self, folder: Path, split: Split, files: Path) -> str:
+        return waves.store(folder, split, files, *self._coding, self.length)
+
+    def examples(self, folder: Path, split: Split) -> Examples | None:
+        stored = (folder / f"{split}.ids").exists()
+        return (
+            Fragments(folder, split, self.length, self.data.fragment_stride, self.scored) if stored else None
+        )
+
+    def network(self, folder: Path) -> Network:
+        from mgpu.models.wavenet.network import build
+
+        return build(self.model, self.length, self.scored)
+
+    def generator(self, folder: Path, trained: Any) -> Generator:
+        from mgpu.models.wavenet.generator import Synthesiser
+
+        return Synthesiser(self.model, self.data, trained)
