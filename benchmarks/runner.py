@@ -15,10 +15,15 @@ DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 CORES = sorted(os.sched_getaffinity(0))[:2]
 MIB = 1 << 20
 
+
+def setting(key: str, value: object) -> str:
+    return f"{key}={json.dumps(value, default=str)}"
+
+
 _TEXT = DATA / "nematus_test"
 EUROPARL = [
-    f"data.train={json.dumps([str(_TEXT / f'corpus.{side}') for side in ('en', 'de')])}",
-    f"data.dictionaries={json.dumps([str(_TEXT / f'vocab.{side}.json') for side in ('en', 'de')])}",
+    setting("data.train", [_TEXT / f"corpus.{side}" for side in ("en", "de")]),
+    setting("data.dictionaries", [_TEXT / f"vocab.{side}.json" for side in ("en", "de")]),
 ]
 EUROPARL_EPOCH = 11
 """Steps at batch 80."""
@@ -65,10 +70,11 @@ def launch(
     *flags: object,
     cores: Sequence[int] = CORES,
     cold: bool = False,
+    out: Path | None = None,
 ) -> Run:
     """`cold` starts from an empty cache, as the first launch on a new machine does."""
     with tempfile.TemporaryDirectory() as scratch:
-        out, first = Path(scratch, "run"), 0.0
+        out, first = out or Path(scratch, "run"), 0.0
         environment = os.environ | ({"MGPU_CACHE": scratch} if cold else {})
         command = mgpu("launch", recipe, sets, *flags, "--steps", steps, "--out", out, cores=cores)
         start, said = time.perf_counter(), ""

@@ -27,6 +27,19 @@ TINY_LM = [
     "train.precision=float32",
 ]
 
+_SMALL = {
+    "chatbot_rnn": "model.rnn_size=16 model.num_layers=2 data.seq_length=8",
+    "deepspeech": "model.n_hidden=16 model.dropout_rate=0.2",
+    "wavenet": "model.nb_filters=8 model.nb_output_bins=32 model.dilation_depth=2 model.nb_stacks=2 "
+    "model.use_bias=true data.fragment_length=24 data.fragment_stride=900",
+    "musicvae_trio": "model.z_size=4 model.enc_rnn_size=[6] model.dec_rnn_size=[8,8] model.free_bits=0 "
+    "model.beta_rate=0.5 data.max_tensors_per_notesequence=1",
+}
+SMALL = {
+    name: [*keys.split(), "train.batch_size=12", "train.precision=float32", "train.learning_rate=0.002"]
+    for name, keys in _SMALL.items()
+}
+
 
 def sets(*overrides):
     return [word for override in overrides for word in ("--set", override)]

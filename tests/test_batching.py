@@ -37,12 +37,26 @@ def test_a_window_is_served_longest_first():
 
 
 @pytest.mark.parametrize("done", [1, 3, 7, 11, 25])
-def test_resuming_continues_the_same_order(done):
-    data = examples(103, 3)
+@pytest.mark.parametrize("order", ["shuffled", "shortest first", "streams"])
+def test_resuming_continues_the_same_order(done, order):
+    data = examples(103, 3, order)
     assert (
         take(training_batches(data, 10, 5, done), 15)
         == take(training_batches(data, 10, 5, 0), done + 15)[done:]
     )
+
+
+@pytest.mark.parametrize("count", [3, 10, 11, 100, 103])
+def test_each_row_of_a_stream_reads_its_own_stretch(count):
+    batches = take(training_batches(examples(count, 1, "streams"), 10, 1, 0), -(-count // 10))
+    rows = itertools.zip_longest(*batches)
+    assert [index for row in rows for index in row if index is not None] == list(range(count))
+
+
+def test_shortest_first_has_every_example_once():
+    data = examples(103, 1, "shortest first")
+    epoch = np.concatenate(take(training_batches(data, 10, 1, 0), 11))
+    assert sorted(epoch) == list(range(103)) and (np.diff(data.lengths[epoch, 0]) >= 0).all()
 
 
 def test_the_hash_behind_the_order_is_splitmix64():
@@ -91,6 +105,9 @@ def test_shapes_are_few_and_waste_little():
         ("constant", 5, 0.5),
         ("constant", 999, 1.0),
         ("exponential", 111, 0.55),
+        ("staircase", 110, 1.0),
+        ("staircase", 111, 0.55),
+        ("plateau", 999, 0.325),
         ("inverse_sqrt", 40, 0.55),
         ("cosine", 11, 1.0),
         ("cosine", 61, 0.55),
@@ -99,4 +116,4 @@ def test_shapes_are_few_and_waste_little():
 )
 def test_learning_rate(schedule, step, expected):
     train = Train(learning_rate=1, min_learning_rate=0.1, warmup_steps=10, decay_steps=100, schedule=schedule)
-    assert learning_rate(train, step) == pytest.approx(expected)
+    assert learning_rate(train, step, plateaus=2) == pytest.approx(expected)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import worlds
-from helpers import TESTS, TINY_LM, assert_same_tensors, tensors, write_corpus
+from helpers import SMALL, TESTS, TINY_LM, assert_same_tensors, tensors, write_corpus
 
 # 61 pairs in batches of 12 leave a last batch of one. Sentences of 2 and 50 tokens share a batch.
 LENGTHS = [50, 2, *np.random.default_rng(0).integers(2, 9, 59)]
@@ -31,7 +31,15 @@ def models(tmp_path_factory):
         "train.precision=float32",
     ]
     lm = [*TINY_LM, "model.num_layers=3", "model.tie_embeddings=true", "model.label_smoothing=0.1"]
-    return {"nematus": ("demo", nematus), "lstm_lm": ("lstm_lm", lm)}
+    # An epoch of the chatbot has 8 steps, and its last is short, so its state restarts twice.
+    (folder / "chat").write_text((folder / "train" / "source").read_text()[:720])
+    chat = [*SMALL["chatbot_rnn"], f"data.train={folder / 'chat'}", f"data.valid={folder / 'chat'}"]
+    others = {name: (name, [*overrides, "train.optimizer=adam"]) for name, overrides in SMALL.items()}
+    return others | {
+        "nematus": ("demo", nematus),
+        "lstm_lm": ("lstm_lm", lm),
+        "chatbot_rnn": ("chatbot_rnn", chat),
+    }
 
 
 def case(models, model, layout="", **more):
@@ -45,7 +53,14 @@ def case(models, model, layout="", **more):
 @pytest.fixture(scope="module")
 def oracle(models, tmp_path_factory):
     cases = [
-        case(models, model, "microbatches=1 recompute=none", samples=2, validate=EPOCH) for model in models
+        case(
+            models,
+            model,
+            "microbatches=1 recompute=none" + " xla=none" * (model in SMALL),
+            samples=2,
+            validate=EPOCH,
+        )
+        for model in models
     ]
     return dict(zip(models, worlds.train(tmp_path_factory.mktemp("oracle"), 1, cases), strict=True))
 
@@ -56,8 +71,10 @@ def every_layout(ranks):
             layout = f"stages={stages} vocab={vocab} microbatches={1 + (stages + vocab) % 3}"
             quick = " xla=none" * (ranks > 2)  # Compiling on more ranks than cores is most of the time.
             yield from (("nematus", layout + quick), ("lstm_lm", f"{layout} split=rows"))
-            if stages > 1:
-                yield "lstm_lm", f"stages={stages} vocab={vocab} microbatches=3 split=time"
+            for model in SMALL if vocab == 1 else ("chatbot_rnn", "wavenet"):
+                yield model, f"{layout} split=rows xla=none"
+            for model in ("lstm_lm", "chatbot_rnn") if stages > 1 else ():
+                yield model, f"stages={stages} vocab={vocab} microbatches=3 split=time"
 
 
 SAMPLE = {
@@ -65,7 +82,13 @@ SAMPLE = {
         ("nematus", "microbatches=5 recompute=time loss_chunk=64 xla=none"),
         ("lstm_lm", "xla=blocks recompute=time"),
     ],
-    2: [("nematus", "stages=1 vocab=1"), ("lstm_lm", "stages=2 microbatches=3 split=time recompute=block")],
+    2: [
+        ("nematus", "stages=1 vocab=1"),
+        ("lstm_lm", "stages=2 microbatches=3 split=time recompute=block"),
+        *((model, "stages=1 xla=blocks") for model in SMALL),
+        *((model, "stages=2 microbatches=2 split=rows recompute=time xla=none") for model in SMALL),
+        ("chatbot_rnn", "stages=2 microbatches=3 split=time"),
+    ],
     3: [("nematus", "stages=1 vocab=3 xla=none"), ("lstm_lm", "stages=3 microbatches=4 split=rows")],
     4: [
         ("nematus", "stages=2 vocab=2 microbatches=2 recompute=block xla=none"),

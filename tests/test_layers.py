@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mgpu.engine.optimizer import _squares
+from mgpu.engine.optimizer import _squares, _update
 from mgpu.layers.cells import Lstm
+from mgpu.layers.ctc import Ctc
 from mgpu.layers.dropout import drop, keep_mask
+from mgpu.layers.noise import normal as keyed_normal
 from mgpu.layers.recurrence import recur
 from mgpu.layers.taps import Taps, floating
 from mgpu.layers.tracing import Options, bound, tracing
@@ -114,3 +116,32 @@ def test_orthogonal_matrices_are_orthogonal_and_unbiased():
 
 def test_the_gradient_norm_survives_values_whose_square_overflows():
     assert float(_squares(tf.constant([3e30, 4e30]))) ** 0.5 == pytest.approx(5e30)
+
+
+def test_nesterov_momentum_is_that_of_keras():
+    theirs, optimizer = keras.Variable([1.0, 2.0]), keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True)
+    ours, state = tf.constant([1.0, 2.0]), {"momentum": tf.Variable([0.0, 0.0])}
+    for gradient in tf.constant([[1.0, -2.0], [0.5, 3.0], [0.0, 1.0]]):
+        optimizer.apply([gradient], [theirs])
+        ours = _update(ours, gradient, state, 1.0, 0.1)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
+def test_keyed_noise_is_standard_normal():
+    values = keyed_normal(tf.range(400, dtype=tf.int64), 400).numpy()
+    assert [values.mean(), values.var(), (values**4).mean() / 3] == pytest.approx([0, 1, 1], abs=0.02)
+
+
+def test_ctc_matches_tensorflows_on_padded_rows_and_doubled_labels():
+    labels, frames = np.array([[0, 0, 1, 1], [2, -1, -1, -1], [1, 0, 1, -1]], np.int32), [6, 1, 9]
+    sparse = tf.sparse.map_values(tf.subtract, tf.sparse.from_dense(labels + 1), 1)
+
+    @tf.function(autograph=False)
+    def both(logits):
+        real = tf.range(9)[:, None] < frames
+        ours = Ctc("ctc")(tf.nn.log_softmax(logits), real, tf.constant(labels.T))
+        theirs = tf.compat.v1.nn.ctc_loss(sparse, logits, frames)
+        return [(costs, *tf.gradients(costs, logits)) for costs in (ours, theirs)]
+
+    for found, wanted in zip(*both(normal(9, 3, 4)), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-6)

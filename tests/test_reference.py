@@ -7,82 +7,25 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import plain
 import worlds
-from helpers import TINY_LM, assert_same_tensors, tensors, write_corpus
+from helpers import SMALL, TINY_LM, assert_same_tensors, tensors, write_corpus
 from mgpu.data.order import training_batches
 from mgpu.data.prepared import prepare
+from mgpu.engine.feed import collate, noise_keys
 from mgpu.recipe.load import find, load
 
-SMOOTHING = 0.1
 COMMON = [
-    f"model.label_smoothing={SMOOTHING}",
     "train.optimizer=sgd",
     "train.learning_rate=1",
+    "train.schedule=constant",
     "train.warmup_steps=0",
     "train.clip_norm=0",
+    "train.grad_norm_clip_to_zero=0",
     "train.precision=float32",
     "train.batch_size=5",
     "parallel.loss_chunk=16",
 ]
-
-
-def cross_entropy(logits, target):
-    wanted = (1 - SMOOTHING) * np.eye(logits.shape[-1])[target] + SMOOTHING / logits.shape[-1]
-    return -tf.reduce_sum(wanted * tf.nn.log_softmax(logits))
-
-
-def nematus(w, source, target):
-    """One sentence pair's summed loss, at transition depths 2 and 3."""
-
-    def product(name, x):
-        y = x @ w[f"{name}/kernel"] + w.get(f"{name}/bias", 0)
-        mean, variance = tf.nn.moments(y, -1, keepdims=True)
-        return (y - mean) / tf.sqrt(variance + 1e-5) * w[f"{name}/gain"] + w[f"{name}/offset"]
-
-    def gru(name, h, x=None):
-        gates, proposal = (
-            0 if x is None else product(f"{name}.input_{part}", x) for part in ("gates", "proposal")
-        )
-        r, u = tf.split(tf.sigmoid(gates + product(f"{name}.state_gates", h)), 2, -1)
-        return u * h + (1 - u) * tf.tanh(proposal + r * product(f"{name}.state_proposal", h))
-
-    def encode(name, words):
-        h = tf.zeros([1, 8], tf.float64)
-        for word in words:
-            h = gru(f"{name}.gru2", gru(f"{name}.gru1", h, w["source_embedding/rows"][word][None]))
-            yield h
-
-    forward, backward = (
-        list(encode("encoder_forward", source)),
-        list(encode("encoder_backward", source[::-1])),
-    )
-    context = tf.concat([tf.concat(forward, 0), tf.concat(backward[::-1], 0)], 1)
-    s = tf.tanh(product("bridge.start", tf.reduce_mean(context, 0, keepdims=True)))
-    table, y, total = w["target_embedding/rows"], tf.zeros([1, 6], tf.float64), 0
-    for word in target:
-        s = gru("decoder.gru1", s, y)
-        hidden = tf.tanh(product("bridge.keys", context) + product("decoder.attention.query", s))
-        c = tf.nn.softmax(tf.linalg.matvec(hidden, w["decoder/attention.v"]))[None] @ context
-        s = gru("decoder.gru3", gru("decoder.gru2", s, c))
-        o = tf.tanh(product("readout.word", y) + product("readout.state", s) + product("readout.context", c))
-        total += cross_entropy(o @ tf.transpose(table) + w["softmax/bias"], word)
-        y = table[word][None]
-    return total
-
-
-def lstm_lm(w, previous, target):
-    x = tf.unstack(tf.gather(w["embedding/rows"], previous)[:, None])
-    for name in ("lstm1", "lstm2"):
-        h = c = tf.zeros([1, 16], tf.float64)
-        for time, word in enumerate(x):
-            i, g, f, o = tf.split(
-                word @ w[f"{name}/kernel"] + h @ w[f"{name}/recurrent_kernel"] + w[f"{name}/bias"], 4, -1
-            )
-            c = tf.sigmoid(f + 1) * c + tf.sigmoid(i) * tf.tanh(g)
-            x[time] = h = tf.sigmoid(o) * tf.tanh(c)
-    return cross_entropy(
-        tf.concat(x, 0) @ tf.transpose(w["output_projection/rows"]) + w["softmax/bias"], target
-    )
 
 
 @pytest.fixture(scope="module")
@@ -96,43 +39,55 @@ def stepped(tmp_path_factory):
         "model.rnn_enc_transition_depth=2",
         "model.rnn_dec_base_transition_depth=3",
     ]
-    language = [*TINY_LM, "model.dropout=0", "model.vocab_size=600"]
+    smoothing = f"model.label_smoothing={plain.SMOOTHING}"
+    models = SMALL | {
+        "demo": [*translation, smoothing],
+        "lstm_lm": [*TINY_LM, "model.dropout=0", "model.vocab_size=600", smoothing],
+        "deepspeech": [*SMALL["deepspeech"], "model.dropout_rate=0"],
+    }
     cases = [
         {
             "recipe": name,
-            "overrides": overrides + COMMON,
-            "steps": 1,
-            "validate": 2,
+            "overrides": overrides + COMMON + ["train.learning_rate=0.001"] * (name == "musicvae_trio"),
+            "steps": 2 if name == "musicvae_trio" else 1,  # Its divergence counts from the second.
+            "saves": [1],
+            "validate": 3,
             "plan": {"loss_tile": 256},
         }
-        for name, overrides in (("demo", translation), ("lstm_lm", language))
+        for name, overrides in models.items()
     ]
-    return list(zip(cases, worlds.train(folder, 1, cases), strict=True))
+    return dict(zip(models, zip(cases, worlds.train(folder, 1, cases), strict=True), strict=True))
 
 
-@pytest.mark.parametrize(("index", "model", "first"), [(0, nematus, "source"), (1, lstm_lm, "previous")])
-def test_loss_and_every_gradient_match_plain_autodiff(stepped, index, model, first):
-    case, result = stepped[index]
-    task = load(find(case["recipe"]), case["overrides"]).task()
+@pytest.mark.parametrize("recipe", ["demo", "lstm_lm", *SMALL])
+def test_loss_and_every_gradient_match_plain_autodiff(stepped, recipe):
+    case, result = stepped[recipe]
+    model = getattr(plain, recipe, plain.nematus)
+    step = case["steps"]
+    loaded = load(find(recipe), case["overrides"])
+    task = loaded.task()
     examples = task.examples(prepare(task).folder, "train")
-    batch = next(training_batches(examples, 5, seed=1, done=0))
-    before, after = (tensors(result["out"] / f"step-{step}") for step in (0, 1))
+    batch = next(training_batches(examples, 5, seed=1, done=step - 1))
+    before, after = (tensors(result["out"] / f"step-{n}") for n in (step - 1, step))
     weights = {name: tf.constant(value, tf.float64) for name, value in before.items()}
     with tf.GradientTape() as tape:
         tape.watch(weights)
-        alone = (examples.collate(np.array([i]), 1, examples.lengths[i]) for i in batch)
-        total = sum(model(weights, fields[first][:, 0], fields["target"][:, 0]) for fields in alone)
+        total = 0
+        for part in [batch] if recipe == "musicvae_trio" else batch[:, None]:
+            keys = noise_keys(part, 1, step)
+            total += model(weights, collate(examples, part, keys, step, len(part), examples.lengths[part[0]]))
     tokens = examples.lengths[batch, -1].sum()
-    count = len(batch) if model is nematus else tokens
+    count = len(batch) if recipe in ("demo", "deepspeech", "musicvae_trio") else tokens
     expected = {
         name: np.array(tf.convert_to_tensor(d)) / count for name, d in tape.gradient(total, weights).items()
     }
 
-    assert result["steps"][0]["loss"] == pytest.approx(float(total) / tokens, rel=1e-5)
-    assert result["steps"][0]["norm"] == pytest.approx(
+    assert result["steps"][-1]["loss"] == pytest.approx(float(total) / tokens, rel=1e-5)
+    assert result["steps"][-1]["norm"] == pytest.approx(
         np.sqrt(sum((d**2).sum() for d in expected.values())), rel=1e-3
     )
     stepped_by_reference = {
-        name: (before[name] - d).astype(np.float32) - before[name] for name, d in expected.items()
+        name: (before[name] - loaded.train.learning_rate * d).astype(np.float32) - before[name]
+        for name, d in expected.items()
     }
     assert_same_tensors({name: after[name] - before[name] for name in before}, stepped_by_reference, 5e-3)

@@ -134,7 +134,7 @@ def test_files_are_found_at_any_depth_unless_hidden(tmp_path):
     shutil.rmtree(folder)
     with pytest.raises(InputError, match="does not exist"):
         corpus.files(folder)
-    with pytest.raises(InputError, match=r"holds no \.mid"):
+    with pytest.raises(InputError, match=r"is no \.mid"):
         corpus.files(tmp_path)
 
 

@@ -60,7 +60,7 @@ def _run(job, world):
         for step, indices in zip(range(trainer.progress.step + 1, last + 1), order, strict=False):
             batch = trainer.feed.batch(trainer.training, indices, step)
             outcome = trainer.step(batch)
-            if step in (HALFWAY, last):
+            if step in (HALFWAY, last, *job.get("saves", ())):
                 trainer.save(checkpoints)
             memory = tf.config.experimental.get_memory_info("CPU:0")["current"]
             yield {

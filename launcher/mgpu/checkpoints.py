@@ -72,7 +72,8 @@ class TensorFile:
             if self.shapes.get(name) != shape:
                 found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is missing"
                 raise InputError(
-                    f"{name} {found} in {self._path.parent}; this model needs {shape}. Use the same model keys."
+                    f"{name} {found} in {self._path.parent}; this model needs {shape}. "
+                    "Use the same model keys."
                 )
 
     def read(self, name: str, start: int, into: np.ndarray) -> None:

@@ -28,8 +28,10 @@ class Prepared:
 def splits(task: Task) -> Iterator[dict[Split, Any]]:
     """The files of each split: the user's, or the built-in sample's."""
     with tempfile.TemporaryDirectory() as scratch:
-        found = {"train": task.data.train} if task.data.train else task.sample(Path(scratch))
-        yield found | ({"valid": task.data.valid} if task.data.valid else {})
+        found: dict[Split, Any] = (
+            {"train": task.data.train} if task.data.train else task.sample(Path(scratch))
+        )
+        yield {**found, "valid": task.data.valid} if task.data.valid else found
 
 
 def copy_learnt(source: Path, target: Path) -> None:

@@ -22,7 +22,7 @@ from mgpu.runs import Saved
 
 
 def judge(checkpoint: Path) -> dict[str, float]:
-    command = [sys.executable, "-P", "-m", __name__, checkpoint]
+    command = [sys.executable, "-P", "-m", __name__, str(checkpoint)]
     # In a session of its own, it does not get the signal that asks the ranks to stop after their step.
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, start_new_session=True)
     if result.returncode:

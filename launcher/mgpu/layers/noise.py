@@ -49,6 +49,6 @@ def normal(keys: tf.Tensor, width: int) -> tf.Tensor:
 
 
 def draw(keys: tf.Tensor, logits: tf.Tensor, temperature: tf.Tensor) -> tf.Tensor:
-    """An id from softmax(logits / temperature), by the Gumbel trick. A temperature of 0 gives the likeliest."""
+    """An id from softmax(logits / temperature), by the Gumbel trick. At 0 it is the likeliest."""
     gumbel = -tf.math.log(-tf.math.log(uniform(keys, logits.shape[-1])))
     return tf.argmax(logits + temperature * gumbel, -1, tf.int32)

@@ -44,7 +44,7 @@ class Characters:
         counts: Counter[int] = Counter()
         for passage in passages:
             found = np.bincount(_codes(passage))
-            counts.update({code: found[code] for code in np.flatnonzero(found)})
+            counts.update({int(code): int(found[code]) for code in np.flatnonzero(found)})
         return cls("".join(chr(code) for code in sorted(counts, key=lambda code: (-counts[code], code))))
 
     @classmethod

@@ -73,7 +73,7 @@ class Chat(Generator):
             kept = kept[candidates[kept] > -np.inf]
             parents, ids, totals = kept // drawn.shape[1], drawn.ravel()[kept], candidates[kept]
             beams = [beams[parent] + known[i] for parent, i in zip(parents, ids, strict=True)]
-            agreed = os.path.commonprefix(beams)
+            agreed = os.path.commonprefix(beams)  # noqa: RUF071  These are not paths.
             if "\n" in agreed:
                 break
             yield agreed[said:]

@@ -29,13 +29,11 @@ def write(folder: Path) -> dict[Split, tuple[Path, ...]]:
     numbers = [str(n)[1:] for n in scramble(np.arange(130), 0).tolist()]  # A first digit is not uniform.
     phrases = (" ".join(_DIGITS[int(d)] for d in digits[: 3 + i % 3]) for i, digits in enumerate(numbers))
     texts = list(enumerate(dict.fromkeys(phrases)))
-    files: dict[Split, tuple[Path, ...]] = {}
     for split, part in (("train", texts[16:112]), ("valid", texts[:16])):
         lines = ["wav_filename,wav_filesize,transcript\n"]
         for i, text in part:
             path = folder / f"{split}-{i:03}.wav"
             audio.write(path, _speak(text, 3 * i), RATE)
             lines.append(f"{path.name},{path.stat().st_size},{text}\n")
-        files[split] = (folder / f"{split}.csv",)
-        files[split][0].write_text("".join(lines), encoding="utf-8")
-    return files
+        (folder / f"{split}.csv").write_text("".join(lines), encoding="utf-8")
+    return {"train": (folder / "train.csv",), "valid": (folder / "valid.csv",)}

@@ -14,31 +14,19 @@ from pathlib import Path
 import numpy as np
 
 from mgpu.data.order import scramble
+from mgpu.data.sources import Skipped, files_in
 from mgpu.errors import InputError
 from mgpu.models.musicvae.notes import Piece, read_midi, read_tfrecord
 from mgpu.models.musicvae.trios import BARS, windows
 
 _MIDI = (".mid", ".midi")
-_NAMED = 5
 _BYTES_PER_WORKER = 200_000
 """About as much MIDI as is read in the time that a process takes to start."""
 
 
 def files(source: Path) -> list[Path]:
     """The MIDI files at any depth of a folder, or else the one MIDI or TFRecord file."""
-    if source.is_file():
-        return [source]
-    found = sorted(
-        path
-        for path in source.rglob("*")
-        if path.suffix.lower() in _MIDI
-        and not any(part.startswith(".") for part in path.relative_to(source).parts)
-        and path.is_file()
-    )
-    if not found:
-        problem = "holds no .mid or .midi file" if source.is_dir() else "does not exist"
-        raise InputError(f"{source} {problem}. Give a folder of MIDI files, or one MIDI or TFRecord file.")
-    return found
+    return files_in(source, _MIDI)
 
 
 def _choose(piece: Piece, most: int | None, spread: bool) -> np.ndarray:
@@ -100,25 +88,19 @@ def store(source: Path, target: Path, most: int | None, spread: bool) -> str:
     A piece gives at most `most`: its first, or if `spread` a choice that depends only on its music.
     """
     counts: list[int] = []
-    skipped: dict[str, list[str]] = {"unreadable": [], "without a trio": []}
+    skipped = Skipped()
     with target.open("wb") as file, closing(_pieces(source, most, spread)) as pieces:
         for name, chosen in pieces:
             if chosen is None:
-                skipped["unreadable"].append(name)
+                skipped.add("unreadable", name)
             elif not len(chosen):
-                skipped["without a trio"].append(name)
+                skipped.add("without a trio", name)
             else:
                 file.write(chosen.tobytes())
                 counts.append(len(chosen))
-    kinds = "; ".join(
-        f"{len(names):,} {kind}: {', '.join(names[:_NAMED])}{', ...' * (len(names) > _NAMED)}"
-        for kind, names in skipped.items()
-        if names
-    )
-    remark = f" (skipped {kinds})" if kinds else ""
     if not counts:
         raise InputError(
-            f"{source} holds no trio{remark}. Give music with {BARS} bars of 4/4 at one tempo in which "
+            f"{source} holds no trio{skipped}. Give music with {BARS} bars of 4/4 at one tempo in which "
             "a melody (programs 0 to 31), a bass (32 to 39) and drums all play."
         )
-    return f"{_count(sum(counts), 'window')} from {_count(len(counts), 'piece')}{remark}"
+    return f"{_count(sum(counts), 'window')} from {_count(len(counts), 'piece')}{skipped}"

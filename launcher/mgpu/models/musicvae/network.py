@@ -90,7 +90,7 @@ class Stack(Part):
         return [[tf.cast(h, self.compute_dtype), c] for c, h in zip(parts[::2], parts[1::2], strict=True)]
 
     def run(self, x: tf.Tensor, vector: tf.Tensor, states: list[Tensors]) -> tuple[tf.Tensor, list[Tensors]]:
-        ends = []
+        ends: list[Tensors] = []
         for lstm, state in zip(self.lstms, states, strict=True):
             x, end = lstm.run(x, state, vector if self.steady and not ends else None)
             ends.append(end)

@@ -9,7 +9,7 @@ from mgpu.data.order import scramble
 from mgpu.model import Split
 from mgpu.models.musicvae.trios import BARS, NOTE_OFF, PITCH_SHIFT, write_midi
 
-_PIECES = {"train": 52, "valid": 4}
+_PIECES: dict[Split, int] = {"train": 52, "valid": 4}
 _WINDOWS = 5
 _MAJOR = (0, 2, 4, 5, 7, 9, 11)
 _KEYS = (0, 2, 5, 7)

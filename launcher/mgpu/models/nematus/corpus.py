@@ -54,7 +54,7 @@ class Pairs(Examples):
 
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
         sides = zip(self._ids, self._starts[indices].T, self.lengths[indices].T, lengths, strict=True)
-        return fields(*(padded_rows(*side, (length, rows), PADDING) for *side, length in sides))
+        return fields(*(padded_rows(ids, starts, real, (n, rows), PADDING) for ids, starts, real, n in sides))
 
 
 def fields(source: np.ndarray, target: np.ndarray) -> Fields:

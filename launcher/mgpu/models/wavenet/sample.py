@@ -24,11 +24,9 @@ def _tune(key: int) -> np.ndarray:
 
 def write(folder: Path) -> dict[Split, Path]:
     """Writes the splits, which share no tune, and returns their folders."""
-    folders = {}
     for split, tunes in (("train", range(6)), ("valid", range(6, 7))):
-        folders[split] = folder / split
-        folders[split].mkdir(exist_ok=True)
+        (folder / split).mkdir(exist_ok=True)
         for tune in tunes:
             # Spread out, since keys that differ in their low bits alone only reorder small values.
-            audio.write(folders[split] / f"tune-{tune}.wav", _tune(tune << 32), _RATE)
-    return folders
+            audio.write(folder / split / f"tune-{tune}.wav", _tune(tune << 32), _RATE)
+    return {"train": folder / "train", "valid": folder / "valid"}
