@@ -1,6 +1,7 @@
 """Timing this machine's processor on each kind of work."""
 
 import functools
+import time
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,12 @@ _TRANSFER_SECONDS = 4e-4
 
 
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """The processor's clock leaves out the time that other programs took, and wins on a busy machine."""
     call = functools.partial(tf.function(function, autograph=False), *arguments)
     call()
-    return min(timeit.repeat(call, number=1, repeat=4))
+    return min(
+        timeit.timeit(call, timer=clock, number=1) for clock in (time.perf_counter, time.process_time) * 3
+    )
 
 
 def _typical(x: tf.Tensor) -> tf.Tensor:

@@ -18,11 +18,12 @@ from mgpu.recipe.settings import Recompute
 _LOOPS = ("While", "StatelessWhile")
 _KERNELS = ("PartitionedCall", "StatefulPartitionedCall")
 _PRODUCTS = ("MatMul", "BatchMatMulV2")
+_REDUCTIONS = ("Sum", "Mean", "Max")
 _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "StopGradient", "TensorListSetItem")
 _ARGUMENTS_PER_LAUNCH = 8
 """Passing this many arguments to a kernel costs as much as launching it."""
 _KERNEL_SCRATCH = 8
-"""Bytes for each element of a fused kernel's largest input. XLA keeps float32 copies to reduce over."""
+"""Bytes for each element of the largest tensor that a fused kernel reduces. XLA keeps float32 copies."""
 
 
 class Reader:
@@ -94,7 +95,7 @@ class Reader:
         if op.type in _LOOPS:
             return self._peaks(_body(op), op._body_graph.outputs)
         if op.type in _KERNELS:
-            return [self.polynomial(_KERNEL_SCRATCH * max(map(_elements, op.inputs)))]
+            return [self.polynomial(_KERNEL_SCRATCH * max(_reduced(op), default=0))]
         return [self._zero]
 
     def _work(self, operations: list[tf.Operation], repeats: int) -> np.ndarray:
@@ -121,6 +122,7 @@ class Reader:
             elif op.type in _KERNELS:
                 count("kernels", 1 + (len(op.inputs) + len(op.outputs)) // _ARGUMENTS_PER_LAUNCH)
                 count("kernel_elements", *map(_elements, [*op.inputs, *op.outputs]))
+                count("reduced_elements", *_reduced(op))
             elif any(_root(x) is x and x.dtype != tf.variant for x in op.outputs):
                 count("bytes", *map(_bytes, [*op.inputs, *op.outputs]))
         return total
@@ -130,6 +132,15 @@ def _body(loop: tf.Operation) -> list[tf.Operation]:
     graph = loop._body_graph
     needed = ancestors(graph.outputs)
     return [op for op in graph.get_operations() if op in needed and op.type != "Placeholder"]
+
+
+def _reduced(kernel: tf.Operation) -> list[int]:
+    """The elements that go into each of its reductions."""
+    graph = kernel.graph._get_function(kernel.get_attr("f").name).graph
+    reductions = (op for op in ancestors(graph.outputs) if op.type in _REDUCTIONS)
+    return [
+        _elements(op.inputs[0]) for op in reductions if _elements(op.inputs[0]) > _elements(op.outputs[0])
+    ]
 
 
 def _elements(x: tf.Tensor | tf.TensorSpec) -> int:

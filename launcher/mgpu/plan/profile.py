@@ -20,7 +20,16 @@ DEGREES = 3
 
 Polynomial = list[float]
 
-WORK = ("calls", "operations", "kernels", "flops", "matrix_elements", "kernel_elements", "bytes")
+WORK = (
+    "calls",
+    "operations",
+    "kernels",
+    "flops",
+    "matrix_elements",
+    "kernel_elements",
+    "reduced_elements",
+    "bytes",
+)
 """What a pass spends its time on. `Rates` has the seconds for one of each."""
 
 
@@ -106,6 +115,11 @@ class Rates(BaseModel):
     """Read or written by any other operation."""
     transfers: float
     transfer_bytes: float
+
+    @property
+    def reduced_elements(self) -> float:
+        """A reduction inside a kernel reads its input once more, but from the cache."""
+        return self.kernel_elements / 2
 
     @functools.cached_property
     def vector(self) -> np.ndarray:

@@ -75,7 +75,7 @@ class Load:
         size = chunk_size(tokens, limit)
         chunks, tiles = ceil_div(tokens, size), np.ceil(words / problem.loss_tile)
         chunk = (
-            size * words * (6 * width * rates.flops + 2 * rates.kernel_elements)
+            size * words * (6 * width * rates.flops + 3 * (rates.kernel_elements + rates.reduced_elements))
             + 2 * words * width * rates.matrix_elements
             + self._accumulate(words * width + tiles * size * width)
             + tiles * (5 * rates.kernels + 40 * rates.operations)
