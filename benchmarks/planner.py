@@ -49,6 +49,23 @@ def lstm_lm(width: int, layers: int, words: int, batch: int, precision: str) -> 
     )
 
 
+def other(recipe: str, width: int, batch: int, precision: str) -> Model:
+    """On its built-in sample."""
+    sizes = {
+        "chatbot_rnn": [f"model.rnn_size={width}"],
+        "deepspeech": [f"model.n_hidden={width}"],
+        "wavenet": [f"model.nb_filters={width // 8}"],
+        "musicvae_trio": [
+            f"model.enc_rnn_size=[{width // 4}]",
+            f"model.dec_rnn_size=[{width // 4},{width // 4}]",
+        ],
+    }[recipe]
+    name = f"{recipe} {sizes[0].partition('=')[2]}, batch {batch}, {precision}"
+    return Model(name, recipe, [*sizes, f"train.batch_size={batch}", f"train.precision={precision}"])
+
+
+EPOCHS = {"nematus_wmt17": EUROPARL_EPOCH, "deepspeech": 4}
+"""Steps, of the recipes whose batches differ in length."""
 TRANSLATOR = nematus(256, 1, 12000, "bfloat16")
 WIDE = lstm_lm(512, 2, 20000, 64, "float32")
 DEEP = lstm_lm(640, 6, 2000, 32, "bfloat16")
@@ -63,13 +80,13 @@ class Cases:
         self.retried = self.count = 0
 
     def run(self, model: Model, ranks: int, pins: str = "", cap: int | None = None) -> tuple[Run, float]:
-        """Returns the run and its mean step, over an epoch of text or the median of equal steps."""
+        """Returns the run and its mean step, over an epoch or the median of equal steps."""
         flags = ["--cpus", ranks, *(["--memory", f"{cap}MiB"] if cap else [])]
         sets = [*model.sets, *(f"parallel.{pin}" for pin in pins.split())]
-        text = model.recipe != "lstm_lm"
-        run = launch(model.recipe, sets, 2 * EUROPARL_EPOCH if text else 8, *flags, cores=CORES[:ranks])
+        epoch = EPOCHS.get(model.recipe, 0)
+        run = launch(model.recipe, sets, 2 * epoch or 8, *flags, cores=CORES[:ranks])
         seconds = [step["seconds"] for step in run.steps]
-        measured = statistics.mean(seconds[EUROPARL_EPOCH:]) if text else statistics.median(seconds[2:])
+        measured = statistics.mean(seconds[epoch:]) if epoch else statistics.median(seconds[2:])
         ratios = [predicted / peak for predicted, peak in zip(run.plan["peak_bytes"], run.peaks, strict=True)]
         self.memory += ratios
         self.retried, self.count = self.retried + run.retried, self.count + 1
@@ -116,8 +133,8 @@ def fixed(cases: Cases) -> list[str]:
             verdicts.append(f"{model.name}: trains under 1.15x the leanest hand-picked peak")
         except RuntimeError:
             verdicts.append(f"{model.name}: REFUSED under 1.15x the leanest hand-picked peak")
-    cases.run(WIDE, 1)
-    cases.run(DEEP, 1, "recompute=time")
+    cases.run(other("deepspeech", 768, 24, "bfloat16"), 1, "recompute=time")
+    cases.run(other("wavenet", 768, 32, "float32"), 2)
     return verdicts
 
 
@@ -126,7 +143,23 @@ def drawn(cases: Cases, seed: int) -> None:
     pick = chance.choice
     for _ in range(10):
         precision, ranks = pick(["float32", "bfloat16"]), pick([1, 2, 2, 2, 3, 4])
-        if chance.random() < 0.3:
+        kind = pick(
+            [
+                "nematus",
+                "nematus",
+                "lstm_lm",
+                "lstm_lm",
+                "chatbot_rnn",
+                "deepspeech",
+                "wavenet",
+                "musicvae_trio",
+            ]
+        )
+        if kind not in ("nematus", "lstm_lm"):
+            model = other(
+                kind, pick([512, 640, 768, 1024]), 24 if kind in EPOCHS else pick([16, 24, 48]), precision
+            )
+        elif kind == "nematus":
             model = nematus(pick([128, 192, 320]), pick([1, 2]), chance.randrange(4000, 30000), precision)
         else:
             sizes = (

@@ -12,7 +12,7 @@ from mgpu.data import audio
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
 from mgpu.models.deepspeech import corpus, features, sample
-from mgpu.models.deepspeech.decode import beam_search, error_rates, greedy
+from mgpu.models.deepspeech.decode import Lexicon, beam_search, error_rates, greedy
 from mgpu.models.deepspeech.manifest import Alphabet, clips
 
 CSV = "wav_filename,wav_filesize,transcript\né.wav,1,café null\nsub/b.wav,2,nan\n"
@@ -61,6 +61,9 @@ def test_a_wide_beam_finds_the_likeliest_labelling(frames, classes):
             labels = tuple(i for i, _ in itertools.groupby(path) if i != classes - 1)
             totals[labels] += np.exp(sum(scores[step] for step in enumerate(path)))
         assert tuple(beam_search(scores, 1024)) == max(totals, key=totals.get)
+        spelt = [x for x in totals if set("".join(map(str, x)).split("0")) <= {"", "11", "111"}]
+        lexicon = Lexicon([[1, 1], [1, 1, 1]], space=0, classes=classes)
+        assert classes < 3 or tuple(beam_search(scores, 1024, lexicon)) == max(spelt, key=totals.get)
 
 
 def plain_beam_search(probabilities, width):

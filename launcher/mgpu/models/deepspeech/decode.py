@@ -1,7 +1,8 @@
 """From CTC's [frames, classes] log-probabilities, blank last, to character ids; and scoring the text."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -12,12 +13,33 @@ def greedy(log_probabilities: np.ndarray) -> list[int]:
     return [i for i, _ in itertools.groupby(log_probabilities.argmax(axis=1).tolist()) if i != blank]
 
 
-def beam_search(log_probabilities: np.ndarray, width: int) -> list[int]:
+class Lexicon:
+    """The words that a search may spell, as a trie. A node is a number, and 0 is the start of a word."""
+
+    def __init__(self, words: Iterable[list[int]], space: int | None, classes: int) -> None:
+        self._edges: dict[tuple[int, int], int] = {}
+        self._classes, self.ends = classes, {0}
+        """The nodes at which a text may end."""
+        for word in words:
+            node = 0
+            for character in word:
+                node = self._edges.setdefault((node, character), len(self._edges) + 1)
+            self.ends.add(node)
+        if space is not None:
+            self._edges |= {(node, space): 0 for node in self.ends}
+        self.following = functools.cache(self._following)
+
+    def _following(self, node: int) -> np.ndarray:
+        """The node that each class leads to, or -1."""
+        return np.array([self._edges.get((node, character), -1) for character in range(self._classes)])
+
+
+def beam_search(log_probabilities: np.ndarray, width: int, lexicon: Lexicon | None = None) -> list[int]:
     """The likeliest labelling, summed over its alignments, keeping `width` prefixes after each frame."""
     classes = log_probabilities.shape[1]
     # Prefixes are numbered by their key: the parent's number times `classes`, plus the last character.
     # The empty one is number 0. Its key gives it no parent, and the blank as its last character.
-    numbers = {-1: 0}
+    numbers, nodes = {-1: 0}, {0: 0}
     keys, beam = np.array([-1]), np.array([0])
     # The log-probabilities of each prefix's alignments that end in a blank, and in its last character.
     closed, running = np.array([0.0]), np.array([-np.inf])
@@ -27,6 +49,9 @@ def beam_search(log_probabilities: np.ndarray, width: int) -> list[int]:
         extended = total[:, None] + frame
         extended[np.arange(len(beam)), last] = closed + frame[last]  # A doubled letter needs a blank.
         extended[:, -1] = -np.inf
+        if lexicon:
+            following = np.array([lexicon.following(nodes[number]) for number in beam.tolist()])
+            extended[following < 0] = -np.inf
         closed, running = total + frame[-1], running + frame[last]
 
         # An extension that is in the beam already adds to that entry.
@@ -42,13 +67,16 @@ def beam_search(log_probabilities: np.ndarray, width: int) -> list[int]:
         rows, characters = np.divmod(new - len(beam), classes)
         added = beam[rows] * classes + characters
         named = np.array([numbers.setdefault(key, len(numbers)) for key in added.tolist()], int)
+        if lexicon:
+            nodes.update(zip(named.tolist(), following[rows, characters].tolist(), strict=True))
 
         order = np.argsort(beam := np.concatenate([beam[kept], named]))
         beam, keys = beam[order], np.concatenate([keys[kept], added])[order]
         closed = np.concatenate([closed[kept], np.full(len(new), -np.inf)])[order]
         running = np.concatenate([running[kept], scores[new]])[order]
 
-    ids, key_of, number = [], list(numbers), int(beam[np.logaddexp(closed, running).argmax()])
+    whole = [not lexicon or nodes[number] in lexicon.ends for number in beam.tolist()]
+    ids, key_of, number = [], list(numbers), int(beam[np.lexsort([np.logaddexp(closed, running), whole])[-1]])
     while number:
         number, character = divmod(key_of[number], classes)
         ids.append(character)

@@ -49,3 +49,5 @@ class Decoding(Settings):
 
     beam_width: Annotated[Count, Field(le=65536)] = 32
     """Prefixes that the search keeps. 1 is greedy decoding."""
+    words: InputFile | None = None
+    """A text file. The search then spells only the words in it."""
