@@ -15,7 +15,7 @@ def test_shipped_recipes_load_say_that_their_data_is_a_sample_and_are_documented
     assert re.search(r"sample.*data\.train", path.read_text().splitlines()[0])
     (tmp_path / "resolved.yaml").write_text(to_yaml(recipe.sections()))
     assert load(tmp_path / "resolved.yaml") == recipe
-    manual = (TESTS.parent / "docs" / "recipes.md").read_text()
+    manual = "".join((TESTS.parent / "docs" / page).read_text() for page in ("recipes.md", "models.md"))
     assert [
         key for section in recipe.sections().values() for key in section if f"`{key}`" not in manual
     ] == []
