@@ -3,10 +3,12 @@ import pytest
 import soundfile
 
 from mgpu.data import audio
+from mgpu.data.prepared import prepare
 from mgpu.data.sources import Skipped, files_in
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
 from mgpu.models.wavenet import sample, waves
+from mgpu.recipe.load import find, load
 
 
 def tone(rate, seconds=0.25, hertz=440):
@@ -75,8 +77,8 @@ def test_files_are_found_in_order_without_hidden_ones(tmp_path):
     for name in ("b.wav", "a/c.FLAC", "d.wav/e.wav", "._b.wav", ".trash/f.wav", "notes.txt"):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    assert files_in(root, waves.SUFFIXES) == [root / "a/c.FLAC", root / "b.wav", root / "d.wav/e.wav"]
-    assert files_in(root / "notes.txt", waves.SUFFIXES) == [root / "notes.txt"]
+    assert files_in(root, audio.SUFFIXES) == [root / "a/c.FLAC", root / "b.wav", root / "d.wav/e.wav"]
+    assert files_in(root / "notes.txt", audio.SUFFIXES) == [root / "notes.txt"]
     with pytest.raises(InputError, match=r"no \.mid file"):
         files_in(root, [".mid"])
     with pytest.raises(InputError, match="does not exist"):
@@ -125,8 +127,24 @@ def test_the_sample_tunes(tmp_path):
     folders = sample.write(tmp_path)
     notes = [waves.store(tmp_path, split, folders[split], 4410, 256, True, 1024) for split in folders]
     assert notes == ["6 files, 30 s", "1 file, 5 s"]
-    assert len({path.read_bytes() for path in files_in(tmp_path, waves.SUFFIXES)}) == 7
+    assert len({path.read_bytes() for path in files_in(tmp_path, audio.SUFFIXES)}) == 7
 
 
 def test_the_real_music(tmp_path, real_data):
     assert waves.store(tmp_path, "a", real_data / "music_wav/train", 4410, 256, True, 0) == "2 files, 141 s"
+
+
+@pytest.mark.parametrize(("recipe", "source"), [("wavenet", "a.wav"), ("deepspeech", "a.csv")])
+def test_a_resume_sees_changed_audio_but_not_another_rounding(recipe, source, tmp_path, monkeypatch):
+    def identity(cache):
+        monkeypatch.setenv("MGPU_CACHE", str(tmp_path / cache))
+        return prepare(load(find(recipe), [f"data.train={tmp_path / source}"]).task()).digest
+
+    sound, read = np.sin(np.arange(16000) / 9) / 2, audio.read
+    audio.write(tmp_path / "a.wav", sound, 16000)
+    (tmp_path / "a.csv").write_text("wav_filename,transcript\na.wav,la\n")
+    first = identity("first")
+    monkeypatch.setattr(audio, "read", lambda *arguments: read(*arguments) * np.float32(1.001))
+    assert identity("second") == first
+    audio.write(tmp_path / "a.wav", -sound, 16000)
+    assert identity("third") != first

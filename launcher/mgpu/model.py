@@ -186,6 +186,10 @@ class Task(ABC):
     metrics: ClassVar[dict[str, Literal["highest", "lowest"]]] = {}
     """The scores that `train.validate_by` may name, and which end of each is best."""
 
+    inexact: ClassVar[tuple[str, ...]] = ()
+    """Suffixes of stored files that another processor or library may round differently. A resume does not
+    compare them, so `store` should also write a digest of the files that they come from."""
+
     decoding: ClassVar[type[Settings]] = Settings
     generation: ClassVar[type[Settings]] = Settings
     """These two are the options of `mgpu evaluate` and `mgpu generate`."""

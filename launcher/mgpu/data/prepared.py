@@ -50,7 +50,8 @@ def prepare(task: Task) -> Prepared:
             work.mkdir()
             task.learn(work, files["train"])
             notes = [f"{split}: {task.store(work, split, files[split])}" for split in sorted(files)]
-            summary = {"digest": digest(*sorted(work.iterdir())), "notes": notes}
+            exact = sorted(path for path in work.iterdir() if path.suffix not in task.inexact)
+            summary = {"digest": digest(*exact), "notes": notes}
             (work / _SUMMARY).write_text(json.dumps(summary))
             try:
                 work.rename(folder)

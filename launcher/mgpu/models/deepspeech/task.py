@@ -1,6 +1,7 @@
 """DeepSpeech as a task: clips' features and transcripts."""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from mgpu.data.text import map_ids, padded_rows
-from mgpu.files import stamp
+from mgpu.files import digest, stamp
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.deepspeech import corpus, features, sample
 from mgpu.models.deepspeech.manifest import Alphabet, clips
@@ -47,6 +48,7 @@ def _alphabet(folder: Path) -> Alphabet:
 class DeepSpeech(Task):
     metrics: ClassVar = {"wer": "lowest", "cer": "lowest"}
     decoding = generation = Decoding
+    inexact = (".features",)
 
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
@@ -69,7 +71,10 @@ class DeepSpeech(Task):
         )
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
-        return corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
+        note = corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
+        sounds = filter(os.path.isfile, (clip.audio for clip in clips(files)))
+        (folder / f"{split}.digest").write_text(digest(*sounds))
+        return note
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         return Clips(folder, split, self.data.order) if (folder / f"{split}.ids").exists() else None

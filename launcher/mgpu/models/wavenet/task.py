@@ -10,7 +10,7 @@ from mgpu.data import audio
 from mgpu.data.sources import files_in
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
-from mgpu.files import stamp
+from mgpu.files import digest, stamp
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.wavenet import sample, waves
 from mgpu.models.wavenet.settings import Data, Generation, Model
@@ -34,6 +34,7 @@ class Fragments(Examples):
 
 class WaveNet(Task):
     generation = Generation
+    inexact = (".ids",)
 
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
@@ -55,6 +56,8 @@ class WaveNet(Task):
         return sample.write(folder)
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
+        sounds = filter(Path.is_file, files_in(files, audio.SUFFIXES))
+        (folder / f"{split}.digest").write_text(digest(*sounds))
         return waves.store(folder, split, files, *self._coding, self.length)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
