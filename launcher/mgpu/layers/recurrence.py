@@ -47,12 +47,15 @@ def recur(
 
 def _repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], carry: Any, most: Any = None) -> Any:
     """Folds `body` over range(count), for a `count` of at most `most`."""
+    most = count if most is None else most
     return tf.while_loop(
-        lambda i, _: i < count,
+        # XLA finds a loop's trip count only in a single comparison, and `maximum_iterations` is one. Without
+        # that count, the host waits for the GPU at every step to learn whether to go on.
+        lambda i, _: most is count or i < count,
         lambda i, carry: (i + 1, _shaped(body(i, carry), carry)),
         (0, carry),
         parallel_iterations=1,
-        maximum_iterations=count if most is None else most,
+        maximum_iterations=most,
     )[1]
 
 
