@@ -44,8 +44,9 @@ def export(options: argparse.Namespace) -> Tape:
 
     recorder, rows = Recorder(tape, options.check), choice.splitter.worst_rows
     if options.stock:
-        tape.title += f": stock Keras, {plan.precision}"
-        record_stock(recorder, recipe.model, problem.batch_size, *problem.longest, plan.precision)
+        rows = problem.batch_size // options.gpus
+        tape.title += f": stock Keras, {plan.precision}, {rows} rows"
+        record_stock(recorder, recipe.model, rows, *problem.longest, plan.precision)
         return tape
 
     chain = Chain(task, data.folder, plan.precision)

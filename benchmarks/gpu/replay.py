@@ -43,7 +43,11 @@ class Replay:
             made.update(call.outputs)
         last_use = {name: i for i, call in enumerate(tape.calls) for name in call.inputs + call.outputs}
         self._dead = [
-            [name for name in {*call.inputs, *call.outputs} if last_use[name] == i and name not in self._values]
+            [
+                name
+                for name in {*call.inputs, *call.outputs}
+                if last_use[name] == i and name not in self._values
+            ]
             for i, call in enumerate(tape.calls)
         ]
 
@@ -53,7 +57,9 @@ class Replay:
 
         def timed(text: str) -> tuple[Any, float]:
             start = time.perf_counter()
-            return backend.compile_and_load(text, devices, compile_options(flags)), time.perf_counter() - start
+            return backend.compile_and_load(
+                text, devices, compile_options(flags)
+            ), time.perf_counter() - start
 
         with ThreadPoolExecutor(threads) as pool:
             self._programs, seconds = map(list, zip(*pool.map(timed, self._tape.programs), strict=True))
@@ -123,10 +129,11 @@ def report(tape: Tape, variants: list[str], threads: int, brief: bool) -> None:
                 + (f"{errors[label]:9.0e}" if errors else "")
             )
         print(
-            f"step {1e3 * statistics.median(steps):.2f} ms ({1e3 * min(steps):.2f} to {1e3 * max(steps):.2f}; "
-            f"planned {1e3 * sum(tape.planned_seconds.values()):.2f}), state {tape.state_bytes / MIB:.0f} MiB "
-            f"+ {max(peaks.values()) / MIB:.0f} (planned {tape.planned_bytes / MIB:.0f}), "
-            f"compiled in {sum(compiling):.0f} s"
+            f"step {1e3 * statistics.median(steps):.2f} ms "
+            f"({1e3 * min(steps):.2f} to {1e3 * max(steps):.2f}; "
+            f"planned {1e3 * sum(tape.planned_seconds.values()):.2f}), "
+            f"state {tape.state_bytes / MIB:.0f} MiB + {max(peaks.values()) / MIB:.0f} "
+            f"(planned {tape.planned_bytes / MIB:.0f}), compiled in {sum(compiling):.0f} s"
         )
 
 
