@@ -86,6 +86,16 @@ def _specs(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
 
 
+def _ancestors(results: Any) -> set[tf.Operation]:
+    """The operations that the tensors nested in `results` depend on."""
+    seen, stack = set(), [x.op for x in tf.nest.flatten(results) if x is not None]
+    while stack:
+        if (op := stack.pop()) not in seen:
+            seen.add(op)
+            stack += [x.op for x in op.inputs]
+    return seen
+
+
 class _Loop:
     """One use of a cell. Steps are counted in the order that they run; `_time` gives their position."""
 
@@ -103,11 +113,18 @@ class _Loop:
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
         taps, inputs = Taps(), _at(self.inputs, 0)
-        outputs, _ = self._step(taps, inputs, self.state, self.constants)
-        kept = [*self.state, *taps.results]
-        self.output_specs, self.kept_specs = _specs(outputs), _specs(kept)
+        outputs, following = self._step(taps, inputs, self.state, self.constants)
+        self.output_specs = _specs(outputs)
         if self.options.training:
-            _, _, d_constants, products = self._step_back(inputs, kept, outputs, self.state)
+            values = [tf.identity(x) for x in (*self.state, *taps.results)]
+            *gradients, d_constants, products = self._step_back(inputs, values, outputs, self.state)
+            read = _ancestors([gradients, d_constants, [factors for _, *factors in products]])
+            # A result that only becomes the next state is not stored. Replays get the old state in its place.
+            states = {id(x): i for i, x in enumerate(following)}
+            self.places = list(range(len(self.state)))
+            for i, x in enumerate(taps.results, len(self.state)):
+                self.places.append(i if values[i].op in read else states.get(id(x), i))
+            self.kept_specs = {i: _specs(values)[i] for i in self.places}
             self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
             self.multiplied = [index for index, _, _ in products]
             self.factor_specs = _specs([factor for _, *factors in products for factor in factors])
@@ -144,9 +161,10 @@ class _Loop:
             taps, time = Taps(self.transposed), self._time(first + i)
             values, following = self._step(taps, _at(self.inputs, time), state, self.constants)
             outputs = outputs and _write(outputs, time, values)
-            return list(following), outputs, kept and _write(kept, i, [*state, *taps.results])
+            values = [*state, *taps.results]
+            return list(following), outputs, kept and _write(kept, i, [values[j] for j in self.kept_specs])
 
-        kept = _arrays(self.kept_specs if keep else [], self.span)
+        kept = _arrays(list(self.kept_specs.values()) if keep else [], self.span)
         state, outputs, kept = _repeat(count, body, (state, outputs, kept), self.span)
         return state, outputs, _stack(kept)
 
@@ -180,8 +198,9 @@ class _Loop:
             (d_state, d_inputs, sums), factors = carry
             step = count - 1 - i
             time = self._time(first + step)
+            values = dict(zip(self.kept_specs, _at(kept, step), strict=True))
             d_input, d_state, d_constants, products = self._step_back(
-                _at(self.inputs, time), _at(kept, step), _at(d_outputs, time), d_state
+                _at(self.inputs, time), [values[j] for j in self.places], _at(d_outputs, time), d_state
             )
             sums = [total + wide(d_constants[index]) for total, index in zip(sums, self.summed, strict=True)]
             factors = _write(factors, step, [factor for _, *pair in products for factor in pair])
