@@ -46,13 +46,13 @@ def export(options: argparse.Namespace) -> Tape:
     if options.stock:
         rows = problem.batch_size // options.gpus
         tape.title += f": stock Keras, {plan.precision}, {rows} rows"
-        record_stock(recorder, recipe.model, rows, *problem.longest, plan.precision)
+        record_stock(recorder, recipe.model, rows, problem.longest[0], plan.precision)
         return tape
 
     chain = Chain(task, data.folder, plan.precision)
-    batch = Feed(choice.splitter, 0, 0).batch(
-        task.examples(data.folder, "train"), np.arange(problem.batch_size), step=1
-    )
+    examples = task.examples(data.folder, "train")
+    assert examples is not None
+    batch = Feed(choice.splitter, 0, 0).batch(examples, np.arange(problem.batch_size), step=1)
     record_passes(recorder, chain, plan, [micro[0] for micro in batch.micros], rows)
     record_update(recorder, chain, plan, recipe.train.optimizer)
 

@@ -93,7 +93,7 @@ class Recorder:
     def _export(self, function: Function, tensors: list[tf.Tensor]) -> _Program:
         compiled = tf.function(lambda *x: list(function(*x)), jit_compile=True, autograph=False)
         text = compiled.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
-        taken, results = map(_specs, _MAIN.search(text).groups())
+        taken, results = map(_specs, _MAIN.findall(text)[0])
         parameters: list[int] = []
         for index, x in enumerate(tensors):
             if taken[len(parameters) :][:1] == [(tuple(x.shape), x.dtype.name)]:

@@ -3,9 +3,8 @@
 import argparse
 import itertools
 import statistics
-import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -94,7 +93,7 @@ class Replay:
 
     def part_seconds(self) -> dict[str, float]:
         """Waiting for each part stops the host from running ahead, so these add up to more than a step."""
-        calls, rounds = self._tape.calls, [Counter[str]() for _ in range(REPEATS)]
+        calls, rounds = self._tape.calls, [defaultdict[str, float](float) for _ in range(REPEATS)]
         for seconds in rounds:
             for label, indices in itertools.groupby(range(len(calls)), lambda i: calls[i].label):
                 seconds[label] += self.run(indices)
@@ -147,7 +146,6 @@ def main() -> None:
     parser.add_argument("--brief", action="store_true", help="print only the whole step")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
-    sys.stdout.reconfigure(line_buffering=True)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     for tape in map(Tape.load, options.tapes):
         report(tape, options.flags or [tape.flags], options.threads, options.brief)

@@ -88,7 +88,7 @@ class _Block:
         ]
 
     def forward(self, flow: _Flow, rows: int) -> None:
-        self._run(0, self._trace.inputs, [*map(flow.values.get, self._block.reads), *self._states(rows)])
+        self._run(0, self._trace.inputs, [*(flow.values[x] for x in self._block.reads), *self._states(rows)])
         for name, x in zip(self._block.writes, self._trace.outputs, strict=False):
             flow.values[name] = self._known[x.name]
 
@@ -155,7 +155,8 @@ class _Loss:
 
     def _differentiate(self, total: tf.Tensor, *inputs: tf.Tensor) -> Tensors:
         with tracing(Options(fuse=False)):
-            d_hidden, *parts = self._loss.layer.differentiate(*inputs, tf.fill(inputs[-1].shape, 1e-3))
+            inputs += (tf.fill(inputs[-1].shape, 1e-3),)  # Each token's weight.
+            d_hidden, *parts = self._loss.layer.differentiate(*inputs)
         return [total + wide(d_hidden), *parts]
 
     def forward(self, flow: _Flow, rows: int) -> None:

@@ -65,15 +65,15 @@ class Tape:
     def save(self, path: Path) -> None:
         description = {**vars(self), "arrays": {}}
         text = json.dumps(description, default=asdict).encode()
-        np.savez_compressed(path, tape=np.frombuffer(text, np.uint8), **self.arrays)
+        np.savez_compressed(path, tape=np.frombuffer(text, np.uint8), allow_pickle=False, **self.arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         arrays = dict(np.load(path))
-        tape = cls(**json.loads(arrays.pop("tape").tobytes()) | {"arrays": arrays})
-        tape.calls = [Call(**call) for call in tape.calls]
-        tape.values = {name: Value(**value) for name, value in tape.values.items()}
-        return tape
+        fields = json.loads(arrays.pop("tape").tobytes())
+        calls = [Call(**call) for call in fields["calls"]]
+        values = {name: Value(**value) for name, value in fields["values"].items()}
+        return cls(**fields | {"calls": calls, "values": values, "arrays": arrays})
 
 
 def sample_name(call: int, output: str) -> str:
