@@ -52,7 +52,8 @@ class NcclChannel:
         self._grouped("recv", tensors)
 
     def _grouped(self, operation: str, tensors: Sequence[tf.Tensor]) -> None:
-        buffers = [Memory(x) for x in tensors]
+        # An empty tensor has no address, and nccl4py looks up the device of each one that it is given.
+        buffers = [Memory(x) for x in tensors if x.shape.num_elements()]
         with nccl.group():
             for buffer in buffers:
                 getattr(self._comm, operation)(buffer, 1 - self._comm.rank, stream=self._stream)
