@@ -23,14 +23,18 @@ from mgpu.models.wavenet.waves import quantise
 from runner import CORES, DATA, mgpu, setting
 
 
+def evaluate(name: str, run: Path, *words: object) -> None:
+    found = subprocess.check_output(mgpu("evaluate", str(run), [], "--json", *words))
+    print(f"{name}:", *(f"{key} {x:.3f}" for key, x in json.loads(found).items()), flush=True)
+
+
 def scores(folder: Path, recipe: str, sets: list[str], *test: Path) -> None:
     """Of the checkpoint that validation found best."""
     run, start = folder / "run", time.perf_counter()
     subprocess.run(mgpu("launch", recipe, sets, "--out", run, cores=CORES[:1]), check=True)
     print(f"{recipe} trained for {(time.perf_counter() - start) / 60:.1f} minutes")
-    for name, files in (("validation", ()), ("test", test)):
-        found = subprocess.check_output(mgpu("evaluate", str(run), [], "--json", *files))
-        print(f"{name}:", *(f"{key} {x:.3f}" for key, x in json.loads(found).items()), flush=True)
+    evaluate("validation", run)
+    evaluate("test", run, *test)
 
 
 def linked(folder: Path, paths: Iterable[Path]) -> Path:
@@ -50,16 +54,17 @@ def translation(folder: Path) -> None:
 
 def speech(folder: Path) -> None:
     train, valid, test = (DATA / "fsdd" / f"{split}.csv" for split in ("train", "dev", "test"))
-    sets = "model.n_hidden=256 model.dropout_rate=0.3 data.order=shuffled train.batch_size=32"
-    sets += " train.clip_norm=5 train.learning_rate=0.002"
-    sets += " train.schedule=cosine train.decay_steps=2500 train.max_steps=2500 train.max_epochs=100"
-    sets += " train.validate_every=500 train.validate_by=wer"
+    sets = "model.n_hidden=384 model.dropout_rate=0.3 data.order=shuffled train.batch_size=16"
+    sets += " train.learning_rate=0.0003 train.clip_norm=5 train.schedule=cosine train.decay_steps=4000"
+    sets += " train.max_steps=4000 train.max_epochs=80 train.validate_every=1000 train.validate_by=wer"
     scores(
         folder,
         "deepspeech",
         [setting("data.train", train), setting("data.valid", valid), *sets.split()],
         test,
     )
+    (folder / "words").write_text("\n".join(clip.transcript for clip in clips([train])))
+    evaluate("test, with the training set's words", folder / "run", test, "--words", folder / "words")
 
 
 def chat(folder: Path) -> None:

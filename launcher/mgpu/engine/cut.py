@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from mgpu.engine.chain import Chain
 from mgpu.engine.layout import RECOMPUTE_SPAN
-from mgpu.layers.tracing import Options, bound, tracing
+from mgpu.layers.tracing import Options, ancestors, bound, tracing
 from mgpu.model import Block
 from mgpu.recipe.settings import Recompute
 
@@ -132,17 +132,6 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: 
         found.extend([weights, inputs, outputs, d_outputs, d_inputs, d_weights])
 
     return Trace(tf.compat.v1.wrap_function(both_ways, tf.nest.flatten(groups)).graph, *found)
-
-
-def ancestors(tensors: Iterable[tf.Tensor], stop: Iterable[tf.Operation] = ()) -> set[tf.Operation]:
-    """The operations that `tensors` need, up to but without `stop`."""
-    stop, seen, stack = set(stop), set(), [x.op for x in tensors]
-    while stack:
-        op = stack.pop()
-        if op not in seen and op not in stop:
-            seen.add(op)
-            stack += [*(x.op for x in op.inputs), *op.control_inputs]
-    return seen
 
 
 def _descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from mgpu.layers.taps import Replay, Taps
-from mgpu.layers.tracing import bound, options, tracing, wide
+from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
 
 Tensors = list[tf.Tensor]
 Context = dict[str, tf.Tensor]
@@ -86,16 +86,6 @@ def _specs(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
 
 
-def _ancestors(results: Any) -> set[tf.Operation]:
-    """The operations that the tensors nested in `results` depend on."""
-    seen, stack = set(), [x.op for x in tf.nest.flatten(results) if x is not None]
-    while stack:
-        if (op := stack.pop()) not in seen:
-            seen.add(op)
-            stack += [x.op for x in op.inputs]
-    return seen
-
-
 class _Loop:
     """One use of a cell. Steps are counted in the order that they run; `_time` gives their position."""
 
@@ -118,7 +108,8 @@ class _Loop:
         if self.options.training:
             values = [tf.identity(x) for x in (*self.state, *taps.results)]
             *gradients, d_constants, products = self._step_back(inputs, values, outputs, self.state)
-            read = _ancestors([gradients, d_constants, [factors for _, *factors in products]])
+            results = tf.nest.flatten([gradients, d_constants, [factors for _, *factors in products]])
+            read = ancestors(x for x in results if x is not None)
             # A result that only becomes the next state is not stored. Replays get the old state in its place.
             states = {id(x): i for i, x in enumerate(following)}
             self.places = list(range(len(self.state)))

@@ -1,7 +1,7 @@
 """How layers are traced: which parts XLA compiles, and whether recurrences recompute."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -58,6 +58,17 @@ def bound(variables: list[keras.Variable], values: list[tf.Tensor]) -> Iterator[
         for pair in zip(variables, values, strict=True):
             scope.add_update(pair)
         yield
+
+
+def ancestors(tensors: Iterable[tf.Tensor], stop: Iterable[tf.Operation] = ()) -> set[tf.Operation]:
+    """The operations that `tensors` need, up to but without `stop`."""
+    stop, seen, stack = set(stop), set(), [x.op for x in tensors]
+    while stack:
+        op = stack.pop()
+        if op not in seen and op not in stop:
+            seen.add(op)
+            stack += [*(x.op for x in op.inputs), *op.control_inputs]
+    return seen
 
 
 def wide(x: tf.Tensor) -> tf.Tensor:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from mgpu.engine.cut import Tensors, Trace, ancestors
+from mgpu.engine.cut import Tensors, Trace
 from mgpu.engine.layout import RECOMPUTE_SPAN
+from mgpu.layers.tracing import ancestors
 from mgpu.plan.profile import DEGREES, WORK, PassProfile
 from mgpu.recipe.settings import Recompute
 
