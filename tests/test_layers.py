@@ -9,6 +9,7 @@ from mgpu.engine.optimizer import _squares, _update
 from mgpu.layers.cells import Lstm
 from mgpu.layers.ctc import Ctc
 from mgpu.layers.dropout import drop, keep_mask
+from mgpu.layers.noise import at_site
 from mgpu.layers.noise import normal as keyed_normal
 from mgpu.layers.recurrence import recur
 from mgpu.layers.taps import Taps, floating
@@ -128,7 +129,7 @@ def test_nesterov_momentum_is_that_of_keras():
 
 
 def test_keyed_noise_is_standard_normal():
-    values = keyed_normal(tf.range(400, dtype=tf.int64), 400).numpy()
+    values = keyed_normal(at_site(tf.range(400, dtype=tf.int64), "here"), 400).numpy()
     assert [values.mean(), values.var(), (values**4).mean() / 3] == pytest.approx([0, 1, 1], abs=0.02)
 
 
