@@ -24,7 +24,8 @@ _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "StopG
 _ARGUMENTS_PER_LAUNCH = 8
 """Passing this many arguments to a kernel costs as much as launching it."""
 _KERNEL_SCRATCH = 8
-"""Bytes for each element of the largest tensor that a fused kernel reduces. XLA keeps float32 copies."""
+"""Bytes for each element of a fused kernel's largest input, if it reduces: XLA keeps float32 copies. Any
+other kernel is allowed half."""
 
 
 class Reader:
@@ -96,7 +97,11 @@ class Reader:
         if op.type in _LOOPS:
             return self._peaks(_body(op), op._body_graph.outputs)
         if op.type in _KERNELS:
-            return [self.polynomial(_KERNEL_SCRATCH * max(_reduced(op), default=0))]
+            return [
+                self.polynomial(
+                    _KERNEL_SCRATCH // (1 if _reduced(op) else 2) * max(map(_elements, op.inputs))
+                )
+            ]
         return [self._zero]
 
     def _work(self, operations: list[tf.Operation], repeats: int) -> np.ndarray:

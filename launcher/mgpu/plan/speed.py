@@ -12,6 +12,8 @@ from mgpu.recipe.settings import Recompute
 
 _HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0, "total": 1.0}
 """The executor's own work around a pass, in calls into TensorFlow."""
+_UNTRANSPOSED = 1.25
+"""The profile's forward passes have `Options.transpose`, and ranges of time run this much slower without."""
 
 
 class Load:
@@ -19,6 +21,8 @@ class Load:
 
     def __init__(self, problem: Problem, layout: Layout, along_time: bool) -> None:
         self._problem, self._layout = problem, layout
+        untransposed = along_time and problem.xla == "kernels" and problem.precision == "bfloat16"
+        self._slowing = np.array([_UNTRANSPOSED if untransposed else 1, 1, 1])
         splitter = Splitter(layout, problem.batch_size, problem.longest, along_time, problem.xla == "blocks")
         self._micros, self._tokens, shapes = [], [], []
         for batch in problem.batches:
@@ -56,7 +60,7 @@ class Load:
             return np.array([seconds, 0, seconds])
         passes = np.array([rates.vector @ np.array(one.work) @ self.shape for one in link.passes[recompute]])
         weights = sum(b.elements for b in problem.profile.buckets if link.name in b.users)
-        return passes + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
+        return passes * self._slowing + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
 
     def _accumulate(self, elements: float) -> float:
         return (

@@ -4,12 +4,14 @@ A causal convolution of two taps is one product of the two samples side by side.
 the last stretch of time that reaches a scored sample, so nothing is padded by its dilation.
 """
 
+from typing import Any
+
 import tensorflow as tf
 
 from mgpu.layers.dense import Dense, Part, biased, glorot
 from mgpu.layers.recurrence import Tensors
 from mgpu.layers.taps import fused
-from mgpu.layers.tracing import wide
+from mgpu.layers.tracing import kernel, wide
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import Block, Link, Loss, Network
 from mgpu.models.wavenet.settings import Model
@@ -20,6 +22,14 @@ def _pairs(x: tf.Tensor, dilation: int, count: int) -> tf.Tensor:
     if (missing := count + dilation - x.shape[0]) > 0:
         x = tf.pad(x, [[missing, 0], [0, 0], [0, 0]])
     return tf.concat([x[-count - dilation : -dilation], x[-count:]], -1)
+
+
+def _spread(d_pairs: tf.Tensor, d_last: tf.Tensor, dilation: int, length: int) -> tf.Tensor:
+    """The gradient of a sequence of `length`, from those of its `_pairs` and of its last times."""
+    early, late = tf.split(d_pairs, 2, axis=-1)
+    before = max(length - early.shape[0], dilation)
+    early = tf.pad(early, [[before - dilation, dilation], [0, 0], [0, 0]])
+    return (early + tf.pad(late + d_last, [[before, 0], [0, 0], [0, 0]]))[-length:]
 
 
 def _gate(product: tf.Tensor, bias: tf.Tensor | None) -> tf.Tensor:
@@ -72,7 +82,14 @@ class Residual(Part):
         return outputs
 
     def call(self, x: tf.Tensor, skips: tf.Tensor | None = None) -> Tensors:
-        return self.mix(_pairs(x, self.dilation, self.count), x[-self.count :], skips)
+        @tf.custom_gradient  # One kernel. Autodiff would pad and add three tensors, each in its own pass.
+        def cut(x: tf.Tensor) -> Any:
+            def gradient(d_pairs: tf.Tensor, d_last: tf.Tensor) -> tf.Tensor:
+                return kernel(_spread)(d_pairs, d_last, self.dilation, x.shape[0])
+
+            return (_pairs(x, self.dilation, self.count), x[-self.count :]), gradient
+
+        return self.mix(*cut(x), skips)
 
 
 class Head(Part):
