@@ -21,7 +21,7 @@ def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     call = functools.partial(tf.function(function, autograph=False), *arguments)
     call()
     return min(
-        timeit.timeit(call, timer=clock, number=1) for clock in (time.perf_counter, time.process_time) * 3
+        timeit.timeit(call, timer=clock, number=1) for clock in (time.perf_counter, time.process_time) * 5
     )
 
 

@@ -88,7 +88,7 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     tile = min(choice.problem.loss_tile, words)
     earlier = max(vectors - tokens * width, 0)
     unfused = tile if choice.problem.xla == "none" else min(tile, SHORT_TILE)
-    per_tile = tokens * max(tile * (8 + itemsize), unfused * 16) + tile * width * (4 + itemsize)
+    per_tile = tokens * max(tile * 6, unfused * 16) + tile * width * (4 + itemsize)
     chunk = tokens * (words * itemsize + width * (8 + 2 * itemsize)) + per_tile
     return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
 
