@@ -1,6 +1,7 @@
 """The five reported out-of-memory cases, at their published sizes and batches, under a cap of 5 GiB.
 
-Needs an otherwise idle machine. Arguments choose among the recipes. The default is all.
+Needs an otherwise idle machine. Arguments choose among the recipes. The default is all. With --one-core, it
+gives only their float32 speed on one core.
 """
 
 import itertools
@@ -43,6 +44,9 @@ class Case:
 
     def speed(self, run: Run) -> float:
         return run.tokens_per_second(skip=self.steps // 2)
+
+    def share(self, speed: float, top: float) -> str:
+        return f"{6e-9 * speed * self.multiplications / top:.0%} of {top:.0f}"
 
 
 def long_clips(folder: Path) -> tuple[Path, int]:
@@ -91,24 +95,38 @@ def cases(folder: Path) -> Iterator[Case]:
     yield Case("nematus_wmt17", EUROPARL, 2 * EUROPARL_EPOCH, WMT17_FLOPS_PER_TOKEN / 6, [], text)
 
 
-def main(folder: Path, chosen: list[Case]) -> None:
+def on_one_core(chosen: list[Case], *sets: str) -> list[Run]:
+    """Two at a time, the last first."""
     idle: Queue[int] = Queue()
     for core in CORES:
         idle.put(core)
 
-    def prepared(case: Case) -> float:
-        start = time.perf_counter()
-        prepare(load(find(case.recipe), case.sets).task())
-        return time.perf_counter() - start
-
     def alone(case: Case) -> Run:
-        run = case.run([core := idle.get()])
+        run = case.run([core := idle.get()], *sets)
         idle.put(core)
         return run
 
-    preparations = [prepared(case) for case in chosen]
     with ThreadPoolExecutor(len(CORES)) as pool:
-        singles = list(pool.map(alone, chosen))
+        return list(pool.map(alone, chosen[::-1]))[::-1]
+
+
+def prepared(case: Case) -> float:
+    start = time.perf_counter()
+    prepare(load(find(case.recipe), case.sets).task())
+    return time.perf_counter() - start
+
+
+def efficiency(chosen: list[Case]) -> None:
+    before, runs = peak("float32", CORES), on_one_core(chosen, "train.precision=float32")
+    top = max(before, peak("float32", CORES)) / len(CORES)
+    table("Float32 on one core", "Tokens/s", "Of peak", "Peak, MiB", "Predicted")
+    for case, run in zip(chosen, runs, strict=True):
+        speed, peaks = case.speed(run), (run.peaks[0] // MIB, run.plan["peak_bytes"][0] // MIB)
+        row(case.recipe, f"{speed:.1f}", case.share(speed, top), *peaks)
+
+
+def main(folder: Path, chosen: list[Case]) -> None:
+    preparations, singles = [prepared(case) for case in chosen], on_one_core(chosen)
     columns = ("Peak, MiB", "Predicted", "Tokens/s", "Layout")
     table("", *columns, *columns, "Float32 tokens/s", "Of peak", "Preparation, s", "Generation, s", "Output")
     for case, single, preparation in zip(chosen, singles, preparations, strict=True):
@@ -130,7 +148,7 @@ def main(folder: Path, chosen: list[Case]) -> None:
             case.recipe,
             *itertools.chain(*cells),
             f"{exact:.1f}",
-            f"{6e-9 * exact * case.multiplications / top:.0%} of {top:.0f}",
+            case.share(exact, top),
             f"{preparation:.1f}",
             f"{time.perf_counter() - start:.1f}",
             f"{len(output.splitlines())} lines, {len(output.split())} words, {len(output)} characters",
@@ -140,7 +158,9 @@ def main(folder: Path, chosen: list[Case]) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MGPU_CACHE"] = scratch
-        main(
-            Path(scratch),
-            [case for case in cases(Path(scratch)) if case.recipe in (sys.argv[1:] or [case.recipe])],
-        )
+        named = set(sys.argv[1:]) - {"--one-core"}
+        chosen = [case for case in cases(Path(scratch)) if case.recipe in (named or [case.recipe])]
+        if "--one-core" in sys.argv:
+            efficiency(chosen)
+        else:
+            main(Path(scratch), chosen)

@@ -9,6 +9,7 @@ from mgpu.cli.console import messages, prepared, results, say_data
 from mgpu.cli.options import Options
 from mgpu.cluster.devices import visible_gpus
 from mgpu.errors import InputError
+from mgpu.model import Total
 from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
 from mgpu.plan.memory import Memory
 from mgpu.plan.planner import Planner
@@ -85,7 +86,7 @@ def summary(report: Report) -> str:
         [
             f"{report.layout}{' along time' * report.along_time}",
             report.precision,
-            f"loss in chunks of {report.loss_chunk}",
+            *([] if Total.name in report.stage_of else [f"loss in chunks of {report.loss_chunk}"]),
             *([f"recomputing {', '.join(recomputed)}"] if recomputed else []),
         ]
     )
