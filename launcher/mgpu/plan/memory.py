@@ -88,7 +88,7 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     tile = min(choice.problem.loss_tile, words)
     earlier = max(vectors - tokens * width, 0)
     unfused = tile if choice.problem.xla == "none" else min(tile, SHORT_TILE)
-    copies = 6 if itemsize == 4 else 9  # Bytes a logit, fitted. XLA widens 16-bit logits before it reduces.
+    copies = 6 if itemsize == 4 else 12  # Bytes a logit, fitted. XLA widens 16-bit logits before it reduces.
     per_tile = tokens * max(tile * copies, unfused * 16) + tile * width * (4 + itemsize)
     chunk = tokens * (words * itemsize + width * (8 + 2 * itemsize)) + per_tile
     return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
