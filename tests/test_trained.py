@@ -121,7 +121,7 @@ def test_beam_search_reports_the_true_score_and_ignores_its_neighbours(runs):
             target = np.array(ids[: ids.index(END) + 1], np.int32)[:, None]
             np.testing.assert_array_equal(translate(alone, width)["target"][: len(target)], target)
             loss, logits = whole(saved, [LOSS, LOGITS], fields(alone, target))
-            assert found["score"][row] == pytest.approx(-float(loss) / len(target), rel=1e-4)
+            assert float(found["score"][row]) == pytest.approx(-float(loss) / len(target), rel=1e-4)
             assert width > 1 or (np.argmax(logits, -1) == target)[:-1].all()
 
 
