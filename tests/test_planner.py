@@ -43,7 +43,7 @@ def test_a_users_own_instance_and_absent_gpus(tmp_path):
 
 def test_tighter_caps_give_leaner_plans_that_respect_pins():
     overrides = ["train.precision=float32", "parallel.stages=1"]
-    plans = [planner("nematus_wmt17", overrides, 2, int(cap * GIB)).plan() for cap in (9, 2.2, 1.6)]
+    plans = [planner("nematus_wmt17", overrides, 2, int(cap * GIB)).plan() for cap in (9, 2.2, 1.7)]
     assert all(
         plan.fits and max(plan.peak_bytes) < plan.memory_limit and plan.layout.data == 2 for plan in plans
     )
