@@ -89,7 +89,8 @@ class Residual(Part):
 
             return (_pairs(x, self.dilation, self.count), x[-self.count :]), gradient
 
-        return self.mix(*cut(x), skips)
+        pairs, last = cut(x)
+        return self.mix(pairs, last, skips)
 
 
 class Head(Part):
