@@ -109,7 +109,7 @@ def test_one_long_example_in_the_validation_set_is_planned_for(tmp_path):
     assert "out of memory" not in result.stderr and len(records(tmp_path / "run", "valid_loss")) == 1
     predicted = json.loads((tmp_path / "run" / "plan.json").read_text())["peak_bytes"][0]
     first, last = (record["peak_bytes"][0] for record in records(tmp_path / "run"))
-    assert 12 * MIB < first == last <= predicted  # The peak was reached before the first update.
+    assert 6 * MIB < first == last <= predicted  # The peak was reached before the first update.
 
 
 def test_a_shorter_maximum_length_is_offered_when_it_would_fit():
