@@ -29,6 +29,8 @@ class Job(BaseModel):
     devices: list[Device]
     transport: str
     steps: int | None
+    script: dict[str, Any] | None = None
+    """A user's program in place of a recipe, as `mgpu.script.request` describes it."""
 
     def log(self, rank: int) -> Path:
         return self.run / "logs" / f"rank-{rank}.log"

@@ -66,7 +66,12 @@ def main() -> None:
     faulthandler.enable()
     status = 0
     try:
-        _train(job, rank, stop, report)
+        if job.script:
+            from mgpu.script.program import run
+
+            run(job, rank, stop, report)
+        else:
+            _train(job, rank, stop, report)
     except BaseException as error:
         traceback.print_exc()
         message = str(error)

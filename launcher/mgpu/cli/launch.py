@@ -20,7 +20,7 @@ from mgpu.units import size
 _MEMORY_RETRIES = 5
 
 
-def _transport(asked: str, gpus: bool, ranks: int) -> str:
+def choose_transport(asked: str, gpus: bool, ranks: int) -> str:
     own = "nccl" if gpus else "mpi"
     if asked not in ("auto", own, "horovod"):
         raise InputError(
@@ -43,7 +43,7 @@ def _stop(number: int, _: object) -> None:
 def launch(options: Options, steps: int | None, out: Path | None, transport: str, dry_run: bool) -> None:
     recipe = options.load()
     devices, hardware, words = options.devices()
-    transport = _transport(transport, hardware.gpu is not None, len(devices))
+    transport = choose_transport(transport, hardware.gpu is not None, len(devices))
     run = RunFolder(out or Path("runs", Path(options.recipe).stem))
     data = prepared(recipe)
     recipe, _ = run.resumed(recipe, data)

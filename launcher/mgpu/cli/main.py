@@ -52,12 +52,29 @@ def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
     help="By default nccl on GPUs, else mpi.",
 )
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without training.")
-def launch(steps: int | None, out: Path | None, transport: str, dry_run: bool, **options: Any) -> None:
-    """Train RECIPE, a YAML file or the name of a shipped recipe."""
+@click.option(
+    "-np", "processes", type=click.IntRange(1, 4096), metavar="N", help="N ranks, as in horovodrun."
+)
+@click.argument("words", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]")
+def launch(
+    steps: int | None,
+    out: Path | None,
+    transport: str,
+    dry_run: bool,
+    processes: int | None,
+    words: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Train RECIPE: a YAML file, the name of a shipped recipe, or a Keras or Horovod script."""
+    from mgpu.cli import script
     from mgpu.cli.launch import launch
     from mgpu.cli.options import Options
 
-    launch(Options(**options), steps, out, transport, dry_run)
+    given = script.with_processes(Options(**options), processes)
+    if program := script.program(given.recipe, words):
+        script.launch(given, program, steps, out, transport, dry_run)
+    else:
+        launch(given, steps, out, transport, dry_run)
 
 
 @mgpu.command()

@@ -1,0 +1,118 @@
+"""`mgpu launch SCRIPT.py`: starts the ranks for a user's script, and passes on what it prints."""
+
+import re
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mgpu.cli import plan
+from mgpu.cli.console import say
+from mgpu.cli.launch import choose_transport
+from mgpu.cli.options import Options, layout_overrides
+from mgpu.cluster.devices import visible_gpus
+from mgpu.cluster.supervisor import supervise
+from mgpu.errors import InputError
+from mgpu.job import Job
+from mgpu.plan.report import Report
+from mgpu.recipe.load import explain, parse_yaml
+from mgpu.recipe.settings import Parallel
+from mgpu.runs import RunFolder
+from mgpu.script.request import Request
+
+
+def with_processes(options: Options, processes: int | None) -> Options:
+    """horovodrun's -np counts GPUs where there are any."""
+    if processes is None:
+        return options
+    if options.gpus or options.cpus:
+        raise InputError("-np, --gpus and --cpus all count the ranks. Give one of them.")
+    return replace(options, gpus=processes) if visible_gpus() else replace(options, cpus=processes)
+
+
+def program(first: str, words: tuple[str, ...]) -> list[str] | None:
+    """The script and its arguments, or None for a recipe. As after horovodrun, `python` may come first."""
+    given = list(words) if words and re.fullmatch(r"python[\d.]*", Path(first).name) else [first, *words]
+    if given[0].endswith(".py"):
+        if not Path(given[0]).is_file():
+            raise InputError(f"There is no script {given[0]}.")
+        return given
+    if words:
+        raise InputError(f"Only a .py script takes arguments, such as {words[0]}. For a recipe, use --set.")
+    return None
+
+
+def _pins(options: Options) -> Parallel:
+    pins = {}
+    for override in [*options.overrides, *layout_overrides(options.layout or "")]:
+        key, _, text = override.partition("=")
+        if not key.startswith("parallel."):
+            raise InputError(f"A script sets {key} itself. With a script, --set takes only parallel.* keys.")
+        pins[key.removeprefix("parallel.")] = parse_yaml(text, f"--set {key}")
+    try:
+        return Parallel.model_validate(pins)
+    except ValidationError as error:
+        raise InputError("\n".join(explain(error, "parallel"))) from None
+
+
+def launch(
+    options: Options, words: list[str], steps: int | None, out: Path | None, transport: str, dry_run: bool
+) -> None:
+    if steps:
+        raise InputError("A script decides when it stops, so --steps does not apply. Leave it out.")
+    devices, hardware, where = options.devices()
+    request = Request(
+        words=words,
+        folder=Path.cwd(),
+        horovod=bool(re.search(rb"(?m)^(import|from)\s+horovod\b", Path(words[0]).read_bytes())),
+        pins=_pins(options),
+        hardware=hardware,
+        dry_run=dry_run,
+    )
+    run = RunFolder(out or Path("runs", Path(words[0]).stem))
+    if run.checkpoints.steps():
+        raise InputError(f"{run.path} holds a recipe's run. Choose another --out.")
+
+    def show(event: dict[str, Any]) -> None:
+        match event["kind"]:
+            case "output":
+                stream = (sys.stdout if event["stream"] == 1 else sys.stderr).buffer
+                stream.write(event["text"].encode("latin-1"))
+                stream.flush()
+            case "note":
+                say(f"mgpu: {event['text']}", "yellow")
+            case "plan":
+                report = Report.model_validate_json((run.path / "plan.json").read_bytes())
+                if dry_run:
+                    plan.show(report, where)
+                else:
+                    say(f"Plan: {plan.summary(report)}")
+
+    def attempt() -> dict[str, Any]:
+        if request.horovod and not find_spec("horovod"):
+            raise InputError("This script needs Horovod. Build it with `mgpu doctor --install-horovod`.")
+        if request.horovod and (dry_run or request.pins != Parallel()):
+            raise InputError("A Horovod script is not planned. Leave out --dry-run, --layout and --set.")
+        chosen = "horovod" if request.horovod else transport
+        job = Job(
+            run=run.path,
+            data=run.path,
+            devices=devices,
+            transport=choose_transport(chosen, hardware.gpu is not None, len(devices)),
+            steps=None,
+            script=request.model_dump(mode="json"),
+        )
+        return supervise(job, show)
+
+    with run.claimed():
+        (run.path / "logs").mkdir(exist_ok=True)
+        say(f"Devices: {where}")
+        end = attempt()
+        if end["reason"] == "horovod":
+            say("mgpu: The script imports Horovod, so it starts again on every rank.", "yellow")
+            request.horovod = True
+            end = attempt()
+    sys.exit(end["status"])

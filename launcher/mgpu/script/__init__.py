@@ -1,0 +1,1 @@
+"""Running a user's own Keras or Horovod script on every device."""

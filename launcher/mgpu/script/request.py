@@ -1,0 +1,21 @@
+"""What the launcher tells the ranks about a script. Free of TensorFlow."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mgpu.plan.hardware import Hardware
+from mgpu.recipe.settings import Parallel
+
+
+class Request(BaseModel):
+    words: list[str]
+    """The script's file, then its arguments."""
+    folder: Path
+    """The working directory."""
+    horovod: bool
+    """It runs on every rank, and does its own communication."""
+    pins: Parallel
+    hardware: Hardware
+    dry_run: bool
+    """Stop at the first `fit`, once its plan is shown."""
