@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -35,9 +38,58 @@ def test_paths_are_relative_to_their_own_file_or_the_working_directory(tmp_path,
     assert (recipe.train.learning_rate, recipe.model.state_size) == (1e-4, 64)
 
 
+OWN = """
+from mgpu.models.lstm_lm.task import Data, LstmLm, Model
+
+print("imported from", __file__)
+
+class Own(LstmLm):
+    def store(self, folder, split, files):
+        return "{note}"
+
+def build(model: Model, data: Data):
+    return Own(model, data)
+"""
+READER = """
+import sys, pathlib
+from mgpu.data.prepared import prepare
+from mgpu.recipe.load import load, to_yaml
+
+recipe = load(pathlib.Path(sys.argv[1]), sys.argv[2:])
+print(prepare(recipe.task()).notes)
+pathlib.Path("stored.yaml").write_text(to_yaml(recipe.sections()))
+"""
+
+
+def test_a_users_module_is_found_beside_the_recipe_that_names_it(tmp_path):
+    for place in ("beside", "here", "path"):
+        (tmp_path / place).mkdir()
+        (tmp_path / place / "mine.py").write_text(OWN.format(note=f"{place}'s data"))
+    (tmp_path / "beside" / "base.yaml").write_text("extends: lstm_lm\nmodel: {name: 'mine:build'}")
+    (tmp_path / "child.yaml").write_text("extends: beside/base.yaml")
+
+    def read(*arguments, **variables):
+        command = [sys.executable, "-P", "-c", READER, *arguments]
+        return subprocess.check_output(command, cwd=tmp_path / "here", env=os.environ | variables, text=True)
+
+    assert "beside's data" in read("../child.yaml")
+    assert "beside's data" in read("stored.yaml")  # As a rank reads it.
+    assert "here's data" in read("../child.yaml", "model.name=mine:build")
+    path = f"{tmp_path / 'path'}{os.pathsep}{os.environ['PYTHONPATH']}"
+    assert "path's data" in read("../child.yaml", PYTHONPATH=path)
+
+
+def test_a_bundled_model_imports_from_no_folder(tmp_path):
+    before = list(sys.path)
+    load(find("demo"), [f"model.import_from={tmp_path}"]).task()
+    assert sys.path == before
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("model: {name: 'nowhere:build'}", "No module named 'nowhere'.* and then in /"),
+        ("model: {name: 'json:loads'}", "an argument `model` that is annotated"),
         ("extends: demo\ntrain:\n  seed: 1\n  seed: 2", "line 4.*duplicate key"),
         ("extends: recipe.yaml", "extends itself"),
         ("extends: demo\ntrian: {}", "Did you mean train"),

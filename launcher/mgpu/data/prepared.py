@@ -1,5 +1,6 @@
 """Prepares a task's data once, into a cache keyed by the contents of its files."""
 
+import inspect
 import json
 import shutil
 import tempfile
@@ -43,7 +44,10 @@ def copy_learnt(source: Path, target: Path) -> None:
 
 def prepare(task: Task) -> Prepared:
     key = [digest(item) if isinstance(item, Path) else item for item in task.preparation()]
-    folder = cache_path("data", _FORMAT, type(task).__module__, type(task).__qualname__, key)
+    code = digest(
+        Path(inspect.getfile(type(task)))
+    )  # A user's module changes, and shares its name with others.
+    folder = cache_path("data", _FORMAT, code, type(task).__qualname__, key)
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, splits(task) as files:
             work = Path(scratch, "work")

@@ -2,6 +2,7 @@
 
 import io
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from mgpu.errors import InputError, near_miss
 from mgpu.model import Task
-from mgpu.recipe.settings import DataSettings, ModelSettings, Parallel, Settings, Train, Written
+from mgpu.recipe.settings import DataSettings, ModelSettings, Parallel, Settings, Train, Written, written_in
 
 SHIPPED = Path(__file__).with_name("shipped")
 BUNDLED = {
@@ -36,7 +37,7 @@ class Recipe:
     parallel: Parallel
 
     def task(self) -> Task:
-        return _builder(self.model.name)(model=self.model, data=self.data)
+        return _builder(self.model)(model=self.model, data=self.data)
 
     def sections(self) -> Sections:
         """Every setting as plain data, with absolute paths."""
@@ -87,17 +88,10 @@ def to_yaml(sections: Sections) -> str:
 
 def check(sections: Sections, context: object = None) -> Recipe:
     """Validates plain data, reporting all of its mistakes together."""
-    model = sections.get("model", {}).get("name")
-    if not isinstance(model, str):
-        raise InputError(f"The recipe needs model.name. Choose from: {', '.join(BUNDLED)}.")
-    builder = _builder(model)
-    hints = get_type_hints(builder.__init__ if isinstance(builder, type) else builder)  # type: ignore[misc]
-    kinds: dict[str, type[Settings]] = {
-        "model": hints["model"],
-        "data": hints["data"],
-        "train": Train,
-        "parallel": Parallel,
-    }
+    model = _named(sections.get("model", {}))
+    if model.import_from:
+        sections = sections | {"model": sections["model"] | {"import_from": model.import_from}}
+    kinds: dict[str, type[Settings]] = {**_declared(model), "train": Train, "parallel": Parallel}
     known = [f"{section}.{name}" for section, kind in kinds.items() for name in kind.model_fields]
     mistakes = []
     for section, values in sections.items():
@@ -142,13 +136,49 @@ def _check_validation(recipe: Recipe) -> None:
         )
 
 
-def _builder(name: str) -> Callable[..., Task]:
-    if name not in BUNDLED and ":" not in name:
+def _named(section: dict[str, Any]) -> ModelSettings:
+    """Which model it is, and where its code lies."""
+    name, folder = section.get("name"), section.get("import_from")
+    if not isinstance(name, str):
+        raise InputError(f"The recipe needs model.name. Choose from: {', '.join(BUNDLED)}.")
+    if (
+        name in BUNDLED
+    ):  # No folder is searched then, so that opening someone's run imports nothing of theirs.
+        return ModelSettings(name=name)
+    if ":" not in name:
         raise InputError(f"Unknown model.name {name}. {near_miss(name, BUNDLED)}")
     try:
-        return pkgutil.resolve_name(BUNDLED.get(name, name))
+        return ModelSettings(name=name, import_from=folder or written_in(name))
+    except ValidationError as error:
+        raise InputError("\n".join(explain(error, "model"))) from None
+
+
+def _builder(model: ModelSettings) -> Callable[..., Task]:
+    if model.name in BUNDLED:
+        return pkgutil.resolve_name(BUNDLED[model.name])
+    if str(model.import_from) not in sys.path:
+        sys.path.append(str(model.import_from))  # Last, so that a keras.py there does not stand in for Keras.
+    try:
+        return pkgutil.resolve_name(model.name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"model.name {name} cannot be imported: {error}. Check PYTHONPATH.") from None
+        raise InputError(
+            f"model.name {model.name} cannot be imported: {error}. "
+            f"Modules are sought on PYTHONPATH, among installed packages, and then in {model.import_from}."
+        ) from None
+
+
+def _declared(model: ModelSettings) -> dict[str, type[Settings]]:
+    """The classes of the model's own two sections."""
+    builder = _builder(model)
+    function = builder.__init__ if isinstance(builder, type) else builder  # type: ignore[misc]
+    hints = get_type_hints(function) if callable(builder) else {}
+    for section, base in (("model", ModelSettings), ("data", DataSettings)):
+        if not (isinstance(hints.get(section), type) and issubclass(hints[section], base)):
+            raise InputError(
+                f"model.name {model.name} should take an argument `{section}` "
+                f"that is annotated with {base.__name__} or a subclass of it."
+            )
+    return {"model": hints["model"], "data": hints["data"]}
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> Sections:

@@ -16,11 +16,15 @@ class Written(str):
     folder: Path
 
 
+def written_in(value: object) -> Path:
+    """The folder of the recipe file that holds `value`, or else the working directory."""
+    return value.folder if isinstance(value, Written) else Path()
+
+
 def _path(value: Any) -> Path:
     if not isinstance(value, str | Path):
         raise ValueError("should be a path")
-    folder = value.folder if isinstance(value, Written) else Path()
-    return (folder / Path(value).expanduser()).absolute()
+    return (written_in(value) / os.path.expanduser(value)).absolute()
 
 
 def _existing(path: Path, info: ValidationInfo) -> Path:
@@ -72,7 +76,9 @@ class Settings(BaseModel):
 
 class ModelSettings(Settings):
     name: str
-    """A bundled model, such as `nematus`."""
+    """A bundled model, such as `nematus`, or your own as `module:function`."""
+    import_from: AnyPath | None = None
+    """The folder of your own module, unless it is installed. By default that of the recipe that names it."""
 
 
 class DataSettings(Settings):
