@@ -1,9 +1,8 @@
 """The options that `launch` and `plan` share, turned into a recipe and devices."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from mgpu.cluster import devices
-from mgpu.engine.layout import Layout
 from mgpu.errors import InputError, near_miss
 from mgpu.job import Device
 from mgpu.plan.hardware import Hardware, nearest_instance
@@ -12,7 +11,7 @@ from mgpu.units import parse_size
 
 
 def layout_overrides(text: str) -> list[str]:
-    known, pins = [field.name for field in fields(Layout)], {}
+    known, pins = ["data", "stages", "vocab", "microbatches"], {}
     for entry in filter(str.strip, text.split(",")):
         key, _, value = map(str.strip, entry.partition("="))
         if key not in known:

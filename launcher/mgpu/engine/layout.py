@@ -1,9 +1,9 @@
 """How work is divided among ranks, and the plan that the engine follows. Free of TensorFlow."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from mgpu.recipe.settings import Precision, Recompute, Xla
 
@@ -22,12 +22,17 @@ PIECE = 1 << 21
 
 @dataclass(frozen=True)
 class Layout:
-    """Rank `stage * data + copy` runs that stage for that copy. Neighbouring copies share the tables."""
+    """Each rank runs one stage for one copy. Neighbouring copies share the tables.
+
+    Hosts hold consecutive ranks, so their order decides what stays inside a host.
+    """
 
     data: int = 1
     stages: int = 1
     vocab: int = 1
     microbatches: int = 1
+    by_pipeline: Annotated[bool, Field(exclude_if=lambda value: not value)] = False
+    """Ranks go through all stages of one vocabulary group first, not through all copies of one stage."""
 
     def __str__(self) -> str:
         return f"data={self.data},stages={self.stages},vocab={self.vocab},microbatches={self.microbatches}"
@@ -36,9 +41,19 @@ class Layout:
     def ranks(self) -> int:
         return self.data * self.stages
 
+    @property
+    def stride(self) -> int:
+        """From a rank to the one that runs its next stage."""
+        return self.vocab if self.by_pipeline else self.data
+
     def place(self, rank: int) -> tuple[int, int]:
         """The rank's stage and copy."""
-        return divmod(rank, self.data)
+        row, offset = divmod(rank, self.stride)
+        return row % self.stages, row // self.stages * self.stride + offset
+
+    def pairs(self) -> set[tuple[int, int]]:
+        """The ranks that run consecutive stages of one copy."""
+        return {(r, r + self.stride) for r in range(self.ranks) if self.place(r)[0] < self.stages - 1}
 
     def vocab_group(self, rank: int) -> tuple[int, ...]:
         first = rank - rank % self.vocab
@@ -47,7 +62,8 @@ class Layout:
     def holders(self, stages: tuple[int, ...], shard: int | None) -> tuple[int, ...]:
         """The ranks that hold a weight used by `stages`, or that shard of a table."""
         copies = range(self.data) if shard is None else range(shard, self.data, self.vocab)
-        return tuple(stage * self.data + copy for stage in stages for copy in copies)
+        places = [divmod(copy, self.stride) for copy in copies]
+        return tuple(sorted((i * self.stages + s) * self.stride + j for s in stages for i, j in places))
 
     def rows(self, size: int, shard: int) -> range:
         """The rows that a shard holds of a table of `size`."""

@@ -66,6 +66,12 @@ def allowed(problem: Problem) -> list[Layout]:
     raise InputError(f"The layout {asked} cannot work: {_why_not(problem)}. The nearest that can:{options}")
 
 
+def orders(problem: Problem, layout: Layout) -> list[Layout]:
+    """A host holds either whole stages, and sums their gradients inside, or whole pipelines."""
+    differs = problem.hosts and layout.stages > 1 and layout.vocab < layout.data
+    return [layout, replace(layout, by_pipeline=True)] if differs else [layout]
+
+
 def with_microbatches(problem: Problem, layout: Layout) -> Iterator[tuple[Layout, bool]]:
     """Each count worth trying, with whether it cuts along time."""
     pins = problem.pins

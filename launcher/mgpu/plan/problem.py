@@ -36,6 +36,10 @@ class Problem:
     longest: tuple[int, ...]
     batches: tuple[Sampled, ...]
     pins: Parallel
+    hosts: tuple[int, ...] = ()
+    """The devices on each host, if there are several."""
+    network_gbps: float = 0
+    """GB/s from one host to the others."""
 
     @property
     def itemsize(self) -> int:
@@ -86,10 +90,13 @@ class Choice:
         written = {name for link in links[:index] for name in link.writes}
         return written & {name for link in links[index:] for name in link.reads}
 
+    def stages(self, bucket: BucketProfile) -> tuple[int, ...]:
+        return tuple(sorted({self.stage_of[user] for user in bucket.users}))
+
     def buckets(self, stage: int) -> Iterator[tuple[BucketProfile, float, int]]:
         """Each bucket of the stage, with the elements that a rank holds and the ranks that hold them."""
         for bucket in self.problem.profile.buckets:
-            stages = {self.stage_of[user] for user in bucket.users}
+            stages = self.stages(bucket)
             if stage in stages:
                 shards = self.layout.vocab if bucket.by_rows else 1
                 yield bucket, bucket.elements / shards, len(stages) * self.layout.data // shards

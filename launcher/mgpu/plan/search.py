@@ -142,5 +142,11 @@ def best_for(problem: Problem, layout: Layout) -> Estimate:
 
 def ranked(problem: Problem) -> list[Estimate]:
     """The best of each allowed layout: those that fit by speed, then the others by their need."""
-    estimates = [best_for(problem, layout) for layout in layouts.allowed(problem)]
-    return sorted(estimates, key=lambda e: (not e.fits, e.seconds if e.fits else e.needed))
+
+    def merit(estimate: Estimate) -> tuple[bool, float]:
+        return not estimate.fits, estimate.seconds if estimate.fits else estimate.needed
+
+    def placed(layout: Layout) -> Estimate:
+        return min((best_for(problem, order) for order in layouts.orders(problem, layout)), key=merit)
+
+    return sorted(map(placed, layouts.allowed(problem)), key=merit)

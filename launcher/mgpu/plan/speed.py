@@ -6,6 +6,7 @@ import numpy as np
 
 from mgpu.engine.layout import PIECE, Cost, Layout
 from mgpu.engine.split import Splitter, bucket, ceil_div, chunk_size
+from mgpu.plan import links
 from mgpu.plan.problem import Choice, Problem
 from mgpu.plan.profile import LinkProfile, monomials
 from mgpu.recipe.settings import Recompute
@@ -21,6 +22,7 @@ class Load:
 
     def __init__(self, problem: Problem, layout: Layout, along_time: bool) -> None:
         self._problem, self._layout = problem, layout
+        self._between_shards = links.between_shards(problem, layout)
         untransposed = along_time and problem.xla == "kernels" and problem.precision == "bfloat16"
         self._slowing = np.array([_UNTRANSPOSED if untransposed else 1, 1, 1])
         splitter = Splitter(layout, problem.batch_size, problem.longest, along_time, problem.xla == "blocks")
@@ -71,7 +73,10 @@ class Load:
 
     def _exchange(self, count: float, whole_bytes: float) -> float:
         rates, shards = self._problem.rates, self._layout.vocab
-        return (shards > 1) * count * rates.transfers + whole_bytes * (1 - 1 / shards) * rates.transfer_bytes
+        inside = (shards > 1) * count * rates.transfers + whole_bytes * (
+            1 - 1 / shards
+        ) * rates.transfer_bytes
+        return inside + self._between_shards.seconds(count, whole_bytes)
 
     def _loss(self, link: LinkProfile, tokens: int, limit: int) -> float:
         problem, rates = self._problem, self._problem.rates
@@ -109,7 +114,11 @@ def stage_costs(choice: Choice) -> tuple[Cost, ...]:
 
     def transfer(index: int) -> float:
         size = sum(work.shape @ problem.profile.tensors[name] for name in choice.crossing(index))
-        return size and work.micros * problem.rates.transfers + size * problem.rates.transfer_bytes
+        if not size:
+            return 0
+        link = links.between_stages(problem, choice.layout, choice.starts.index(index))
+        inside = work.micros * problem.rates.transfers + size * problem.rates.transfer_bytes
+        return inside + link.seconds(work.micros, size)
 
     seconds = link_seconds(choice)
     totals = [
@@ -130,6 +139,8 @@ def update_seconds(choice: Choice, stage: int) -> float:
             2 * (holders > 1) * rates.transfers
             + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
         )
+        link = links.between_holders(choice.problem, choice.layout, choice.stages(profile), profile.by_rows)
+        total += link.seconds(2, elements * (4 + profile.itemsize))
     return total
 
 
