@@ -30,7 +30,7 @@ def alive(processes):
 @pytest.fixture
 def running(tmp_path):
     """A launch that has begun to train, and all its descendants, one of which has left its session."""
-    environment = os.environ | fault(tmp_path, "grandchild:1:2")
+    environment = os.environ | fault(tmp_path, "grandchild:1:2") | {"MGPU_HANG_SECONDS": "5"}
     command = [*COMMAND, *LAUNCH, "--layout", "data=2", "--out", tmp_path / "run"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launcher:
         try:
@@ -53,18 +53,41 @@ def test_nothing_outlives_the_launcher(running, tmp_path, number):
         assert Checkpoints(tmp_path / "run" / "checkpoints").steps() == [len(records(tmp_path / "run"))]
 
 
-def test_a_killed_rank_is_named_and_no_port_is_open_to_other_hosts(running):
+def until(launcher, words):
+    said = ""
+    while words not in said:
+        line = launcher.stderr.readline()
+        assert line, said
+        said += line
+    return said
+
+
+def rank(launcher, number):
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    return next(
+        p
+        for p in family
+        if p.environ().get("OMPI_COMM_WORLD_RANK") == str(number) and "mgpu.rank" in p.cmdline()
+    )
+
+
+def test_lost_ranks_are_named_and_restarted_and_no_port_is_open_to_other_hosts(running, tmp_path):
     launcher, family = running
     listening = (
         subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines() if shutil.which("ss") else []
     )
     for line in (line for line in listening if any(f"pid={process.pid}," in line for process in family)):
         assert line.split()[3].startswith("127.") or "%lo:" in line
-    next(
-        p for p in family if p.environ().get("OMPI_COMM_WORLD_RANK") == "1" and "mgpu.rank" in p.cmdline()
-    ).kill()
-    assert launcher.wait(60) == 1
-    assert "Rank 1 was killed by SIGKILL" in launcher.stderr.read()
+    rank(launcher, 1).kill()
+    assert "Rank 1 was killed by SIGKILL" in until(launcher, "Restarting from the start")
+    until(launcher, "step 1/")
+    family += psutil.Process(launcher.pid).children(recursive=True)
+    rank(launcher, 0).suspend()
+    said = until(launcher, "Restarting")
+    assert "Rank 0 is frozen" in said and "MainThread:\n  File" in said
+    until(launcher, "tokens/s")
+    rank(launcher, 1).terminate()
+    assert "SIGTERM" in until(launcher, "Restarting from the checkpoint")
     assert not alive(family)
 
 
@@ -92,8 +115,8 @@ def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
     result = mgpu(
         *LAUNCH, *sets("parallel.split=rows"), "--layout", layout, "--steps", 8, "--out", run, env=environment
     )
-    (rank,) = re.findall(r"Rank (\d) ran out of memory.*Going on", result.stderr)
-    assert "OOM when allocating tensor" in (run / "logs" / f"rank-{rank}.log").read_text()
+    (number,) = re.findall(r"Rank (\d) ran out of memory.*Going on", result.stderr)
+    assert "OOM when allocating tensor" in (run / "logs" / f"rank-{number}.log").read_text()
     assert Checkpoints(run / "checkpoints").steps()[0] in (2, 4, 5)
     np.testing.assert_allclose(losses(run), [step["loss"] for step in undisturbed["steps"]], rtol=1e-5)
     assert_same_tensors(tensors(run / "checkpoints" / "step-8"), tensors(undisturbed["out"] / "step-8"))

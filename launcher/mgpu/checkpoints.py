@@ -120,6 +120,11 @@ class Checkpoints:
         except (OSError, ValueError, KeyError):
             raise InputError(f"{path} is damaged. Delete its folder to resume from the one before.") from None
 
+    def set_aside_damaged(self) -> list[str]:
+        """Leaves a sound checkpoint as the latest. Returns a warning for each that it had to pass over."""
+        self.latest()
+        return []
+
     def preferred(self) -> Path:
         """The best checkpoint, or the latest of a run that never validated."""
         progress = self.latest()

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from pydantic import BaseModel
 
 GPU_RESERVE = 3 << 29
 """Bytes of each GPU that are left to CUDA and NCCL, outside TensorFlow's allocator."""
+
+HANG_SECONDS = 120
 
 _VARIABLE = "MGPU_JOB"
 _PREFIX = "@mgpu "
@@ -29,6 +32,8 @@ class Job(BaseModel):
     devices: list[Device]
     transport: str
     steps: int | None
+    hang_seconds: int = HANG_SECONDS
+    """How long a rank may be silent or idle before it counts as frozen."""
     script: dict[str, Any] | None = None
     """A user's program in place of a recipe, as `mgpu.script.request` describes it."""
 
@@ -48,13 +53,14 @@ class Reporter:
     """Sends events up the process's standard output, and all else that it prints to a log."""
 
     def __init__(self, log: Path) -> None:
-        self._pipe = os.dup(1)
+        self._pipe, self._lock = os.dup(1), threading.RLock()
         with log.open("a") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
 
     def __call__(self, kind: str, **facts: Any) -> None:
-        os.write(self._pipe, f"{_PREFIX}{json.dumps({'kind': kind, **facts})}\n".encode())
+        with self._lock:
+            os.write(self._pipe, f"{_PREFIX}{json.dumps({'kind': kind, **facts})}\n".encode())
 
 
 def parse_event(line: str) -> dict[str, Any] | None:

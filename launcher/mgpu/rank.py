@@ -1,5 +1,6 @@
 """The program of each rank: claims its device, trains, and reports how it ended."""
 
+import contextlib
 import faulthandler
 import gc
 import os
@@ -13,10 +14,17 @@ from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
 from mgpu.inference.judge import judge
 from mgpu.job import Job, Reporter
+from mgpu.pulse import WORLD, Pulse
 from mgpu.recipe.load import load
 
 
 def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
+    def terminated(*_: object) -> None:
+        stop.set()
+        report("terminated", rank=rank)
+
+    signal.signal(signal.SIGTERM, terminated)
+    pulse = Pulse(report, rank, min(job.hang_seconds / 8, 2))
     gc.disable()  # Importing and tracing make millions of objects and free few. Scanning them takes seconds.
     claim(job.devices[rank])
     reserve(job.devices[rank])
@@ -28,10 +36,11 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
     from mgpu.engine.trainer import Trainer
 
     world, loop = World(job.transport), None
+    pulse.mark = lambda: world.waited
     try:
         plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
-        loop = Loop(trainer, job.run, stop, report, judge)
+        loop = Loop(trainer, job.run, stop, report, judge, pulse.patient)
         loop.restore()
         reason = loop.train(job.steps)
     except (tf.errors.ResourceExhaustedError, Alarm) as error:
@@ -73,19 +82,18 @@ def main() -> None:
         else:
             _train(job, rank, stop, report)
     except BaseException as error:
-        traceback.print_exc()
-        message = str(error)
+        with contextlib.suppress(OSError):  # The disk may be full.
+            traceback.print_exc()
+        message, cause = str(error), "input" if isinstance(error, InputError) else "error"
         if not isinstance(error, MgpuError):
             summary = traceback.format_exception_only(error)[0].strip()[:1000]
             message = f"Rank {rank} failed with {summary}\nIts traceback is in {job.log(rank)}."
-        report(
-            "failure",
-            cause="input" if isinstance(error, InputError) else "error",
-            message=message,
-            orderly=False,
-        )
+            if WORLD in traceback.format_exc():  # As when a peer has died.
+                cause = "link"
+        report("failure", cause=cause, message=message, orderly=False)
         status = 1
-    sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     os._exit(status)  # No thread that the model started may keep the rank alive.
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -97,6 +98,7 @@ class RunFolder:
                 raise InputError(
                     f"Another launch is using {self.path}. Stop it, or choose another --out."
                 ) from None
+            os.set_inheritable(lock.fileno(), True)
             yield
 
     def record(self, recipe: Recipe, data: Prepared) -> None:

@@ -9,6 +9,7 @@ from mgpu.cli.console import prepared, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cli.view import View
 from mgpu.cluster.supervisor import OutOfMemory, Stopped, handling_signals, supervise
+from mgpu.cluster.watchdog import Lost, hang_seconds
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import write_whole
 from mgpu.job import Job
@@ -17,7 +18,7 @@ from mgpu.plan.report import Report
 from mgpu.runs import RunFolder
 from mgpu.units import size
 
-_MEMORY_RETRIES = 5
+_MEMORY_RETRIES, _RESTARTS = 5, 20
 
 
 def choose_transport(asked: str, gpus: bool, ranks: int) -> str:
@@ -41,7 +42,7 @@ def _stop(number: int, _: object) -> None:
 
 @handling_signals(_stop)
 def launch(options: Options, steps: int | None, out: Path | None, transport: str, dry_run: bool) -> None:
-    recipe = options.load()
+    recipe, patience = options.load(), hang_seconds()
     devices, hardware, words = options.devices()
     transport = choose_transport(transport, hardware.gpu is not None, len(devices))
     run = RunFolder(out or Path("runs", Path(options.recipe).stem))
@@ -56,18 +57,31 @@ def launch(options: Options, steps: int | None, out: Path | None, transport: str
         return
 
     with run.claimed():
+        _set_aside_damaged(run.checkpoints)
         _, progress = run.resumed(recipe, data)  # Another launch may have used the folder meanwhile.
         run.record(recipe, data)
         say(f"Devices: {words}")
         say(f"Run: {run.path}" + (f", resuming after step {progress.step}" if progress else ""))
-        job = Job(run=run.path, data=data.folder, devices=devices, transport=transport, steps=steps)
+        job = Job(
+            run=run.path,
+            data=data.folder,
+            devices=devices,
+            transport=transport,
+            steps=steps,
+            hang_seconds=patience,
+        )
         end = _train(job, planner, report, run.checkpoints)
     early = ": validation stopped improving" if end["reason"] == "no improvement" else ""
     say(f"Finished at step {end['step']}{early}. Checkpoints are in {run.checkpoints.folder}.", "green")
 
 
+def _set_aside_damaged(checkpoints: Checkpoints) -> None:
+    for warning in checkpoints.set_aside_damaged():
+        say(warning, "yellow")
+
+
 def _train(job: Job, planner: Planner, report: Report, checkpoints: Checkpoints) -> dict[str, object]:
-    retries = 0
+    retries = restarts = in_vain = 0
     while True:
         say(f"Plan: {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
         write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
@@ -85,3 +99,13 @@ def _train(job: Job, planner: Planner, report: Report, checkpoints: Checkpoints)
                 "yellow",
             )
             report = tighter or report
+        except Lost as error:
+            _set_aside_damaged(checkpoints)
+            steps = checkpoints.steps()
+            restarts, in_vain = restarts + 1, 1 if steps[-1:] > saved[-1:] else in_vain + 1
+            origin = f"the checkpoint of step {steps[-1]}" if steps else "the start"
+            if restarts > _RESTARTS or in_vain > error.tries:
+                raise MgpuError(
+                    f"{error}\nGiving up after {restarts} failures. Launch again to go on from {origin}."
+                ) from None
+            say(f"{error}\nRestarting from {origin}.", "yellow")

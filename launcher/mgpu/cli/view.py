@@ -46,6 +46,8 @@ class View:
             case "validation":
                 scores = (f"{key[6:]} {x:.4f}" for key, x in event.items() if key.startswith("valid_"))
                 say(f"step {event['step']}  validation {'  '.join(scores)}{'  best' * event['best']}")
+            case "note":
+                say(event["text"], "yellow")
             case "sample":
                 results.print(event["text"], soft_wrap=True)
             case "step":

@@ -3,20 +3,25 @@
 import contextlib
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import IO, Any
 
+from mgpu.cluster.watchdog import Lost, Watchdog
 from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job, parse_event
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
+"""A rank's own doing, and so likely to repeat."""
 
 _DEFAULTS = {
     # All ranks share a host, so they talk through its memory and listen on no other interface.
@@ -37,7 +42,7 @@ class OutOfMemory(MgpuError):
 class Stopped(MgpuError):
     def __init__(self, number: int, detail: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}{detail}")
-        self.exit_status = 128 + number
+        self.number, self.exit_status = number, 128 + number
 
 
 def mpirun(ranks: int, *command: str) -> list[str]:
@@ -77,17 +82,35 @@ def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterat
 
 @dataclass
 class _Watch:
+    dog: Watchdog
     training: bool = False
     signal: int | None = None
     failure: dict[str, Any] | None = None
     end: dict[str, Any] | None = None
+    frozen: Lost | None = None
+    terminated: set[int] = field(default_factory=set)
+    """The ranks that got SIGTERM, upon which all save and end."""
+
+
+def _lines(stream: IO[bytes]) -> Iterator[str]:
+    """The stream's lines, and an empty one whenever it has been quiet for a while."""
+    rest = b""
+    while True:
+        if not select.select([stream], [], [], 0.25)[0]:
+            yield ""
+        elif chunk := os.read(stream.fileno(), 1 << 16):
+            *whole, rest = (rest + chunk).split(b"\n")
+            yield from (line.decode(errors="replace") + "\n" for line in whole)
+        else:
+            yield rest.decode(errors="replace")
+            return
 
 
 def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     """Runs the job, and returns its `end` event. Raises the cause of any other ending."""
     python = [sys.executable, "-P", "-m"]
     command = [*python, "mgpu.cluster.keeper", *mpirun(len(job.devices), *python, "mgpu.rank")]
-    watch, other = _Watch(), []
+    watch, other = _Watch(Watchdog(len(job.devices), job.hang_seconds)), []
 
     def on_signal(number: int, _: FrameType | None) -> None:
         repeated, watch.signal = watch.signal is not None and number == signal.SIGINT, watch.signal or number
@@ -108,15 +131,21 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             stderr=subprocess.STDOUT,
             env=environment() | job.environment(),
             start_new_session=True,  # Ctrl-C reaches only the launcher.
-            errors="replace",
+            close_fds=False,  # The keeper holds the run's lock until the last rank is gone.
         ) as keeper,
         orders,  # Closed before the wait for the keeper, if showing an event fails.
     ):
         os.close(reading)
-        for line in keeper.stdout or ():
+        assert keeper.stdout
+        then = time.monotonic()
+        for line in _lines(keeper.stdout):
             event = parse_event(line)
             if event is None:
-                other.append(line)
+                other += [line] * bool(line)
+            elif event["kind"] == "pulse":
+                watch.dog.hear(event)
+            elif event["kind"] == "terminated":
+                watch.terminated.add(event["rank"])
             elif event["kind"] == "failure":
                 watch.failure = watch.failure or event
                 if not event["orderly"]:
@@ -126,24 +155,38 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             else:
                 watch.training |= event["kind"] == "training"
                 show(event)
+            elapsed, then = time.monotonic() - then, time.monotonic()
+            if not (job.script or orders.closed) and (frozen := watch.dog.check(elapsed, watch.training)):
+                watch.frozen = frozen
+                orders.close()
+                keeper.send_signal(signal.SIGCONT)
     return _outcome(job, watch, "".join(other))
 
 
 def _outcome(job: Job, watch: _Watch, mpirun_output: str) -> dict[str, Any]:
+    end, failure = watch.end or {}, watch.failure
+    saved = f" after step {end['step']}, with a checkpoint." if end.get("step") else "."
     if watch.signal:
-        saved = watch.end and watch.end["step"]
-        raise Stopped(
-            watch.signal, f" after step {saved}, with a checkpoint." if watch.end and saved else "."
-        )
-    if failure := watch.failure:
+        cause = failure["message"] if failure else watch.frozen
+        raise Stopped(watch.signal, f"{saved} {cause}" if cause and end.get("step") is None else saved)
+    if failure and failure["cause"] != "link":
         kinds = {"memory": OutOfMemory, "input": InputError}
         raise kinds.get(failure["cause"], MgpuError)(failure["message"])
-    if watch.end:
-        return watch.end
+    stopped = end.get("reason") == "stopped" and not job.script
+    if end and not stopped:
+        return end
+    if watch.frozen:
+        raise watch.frozen
+    if stopped and 0 < len(ranks := sorted(watch.terminated)) < len(job.devices):
+        raise Lost(f"Rank {ranks[0]} was ended by SIGTERM{saved}", ranks)
+    if stopped:  # A signal to all ranks, as from a scheduler, is meant for the job.
+        raise Stopped(signal.SIGTERM if watch.terminated else signal.SIGUSR1, saved)
     if death := re.search(r"process rank (\d+) .*?exited on\s+signal\s+(\d+)", mpirun_output, re.DOTALL):
-        name = signal.Signals(int(death[2])).name
+        rank, name = int(death[1]), signal.Signals(int(death[2])).name
         hint = " The host may be out of memory." if name == "SIGKILL" else ""
-        raise MgpuError(f"Rank {death[1]} was killed by {name}.{hint} Its log is {job.log(int(death[1]))}.")
-    raise MgpuError(
-        f"The ranks ended without finishing. Their logs are in {job.log(0).parent}.\n{mpirun_output}".strip()
-    )
+        message = f"Rank {rank} was killed by {name}.{hint} Its log is {job.log(rank)}."
+        raise Lost(message, [rank], tries=1) if name in _CRASHES else Lost(message, [rank])
+    if failure:
+        raise Lost(failure["message"], [], tries=1)
+    message = f"The ranks ended without finishing. Their logs are in {job.log(0).parent}.\n{mpirun_output}"
+    raise Lost(message.strip(), [], tries=1) if watch.dog.pulses else MgpuError(message.strip())

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,9 +30,10 @@ class Loop:
         stop: threading.Event,
         report: Callable[..., None],
         judge: Callable[[Path], dict[str, float]],
+        patient: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         """`report(kind, **facts)` tells the user what happens, and `judge` scores a checkpoint's outputs.
-        Both are called on rank 0 only."""
+        Both are called on rank 0 only. `patient()` surrounds what may rest for long without being frozen."""
         self._trainer, self._run, self._stop, self._judge = trainer, run, stop, judge
         self._settings, self._world = trainer.settings, trainer.world
         self._report = report if self._world.rank == 0 else lambda kind, **facts: None
@@ -39,7 +41,7 @@ class Loop:
         self._metrics: Metrics | None = None
         self._mark = (time.perf_counter(), self._world.waited)
         self._saved_at = time.monotonic()
-        self._started = False
+        self._started, self._patient = False, patient
 
     @property
     def rescuable(self) -> bool:
@@ -128,7 +130,8 @@ class Loop:
         scores = {"loss": trainer.evaluate(trainer.validation)}
         if progress.criterion != "loss" or self._settings.valid_script:
             self.save()
-            judged = self._judge(self._checkpoints.path(progress.step)) if self._world.rank == 0 else {}
+            with self._patient():
+                judged = self._judge(self._checkpoints.path(progress.step)) if self._world.rank == 0 else {}
             scores |= self._world.share(judged)[0]
         best = {"loss": "lowest", "script": "highest", **trainer.task.metrics}[progress.criterion]
         loss = scores[progress.criterion] * (1 if best == "lowest" else -1)
@@ -142,5 +145,6 @@ class Loop:
         return improved
 
     def save(self) -> None:
-        self._trainer.save(self._checkpoints)
+        with self._patient():
+            self._trainer.save(self._checkpoints)
         self._saved_at = time.monotonic()

@@ -1,0 +1,77 @@
+"""Decides from the ranks' pulses whether a job is frozen, and which rank is the cause."""
+
+import os
+from typing import Any
+
+from mgpu.errors import InputError, MgpuError
+from mgpu.job import HANG_SECONDS
+
+_VARIABLE = "MGPU_HANG_SECONDS"
+_SLOW, _BUSY = 5, 30
+"""Multiples of the limit: for starting and for a transfer, and for computing without a result."""
+
+
+class Lost(MgpuError):
+    """The job ended for a cause that a restart may cure."""
+
+    def __init__(self, message: str, ranks: list[int], tries: int = 3) -> None:
+        super().__init__(message)
+        self.ranks = ranks
+        """Those at fault, if known."""
+        self.tries = tries
+        """The restarts that it is worth, in a row that reaches no newer checkpoint."""
+
+
+def hang_seconds() -> int:
+    text = os.environ.get(_VARIABLE, str(HANG_SECONDS))
+    if not text.isdecimal() or int(text) < 1:
+        raise InputError(f"{_VARIABLE} is {text!r}. Set it to a whole number of seconds, from 1.")
+    return int(text)
+
+
+class Watchdog:
+    def __init__(self, ranks: int, limit: float) -> None:
+        self._limit, self._now, self._moved, self._worked = limit, 0.0, 0.0, 0.0
+        self._heard = [0.0] * ranks
+        self.pulses: dict[int, dict[str, Any]] = {}
+        """The latest of each rank."""
+
+    def hear(self, pulse: dict[str, Any]) -> None:
+        if not self.pulses:
+            self._heard, self._moved = [self._now] * len(self._heard), self._now
+        self.pulses[pulse["rank"]], self._heard[pulse["rank"]] = pulse, self._now
+        if pulse["state"] == "moving":
+            self._moved = self._now
+        if pulse["state"] in ("moving", "working"):
+            self._worked = self._now
+
+    def check(self, elapsed: float, training: bool) -> Lost | None:
+        """A long gap between calls counts as a second: the launcher itself was suspended, and deaf."""
+        self._now += min(elapsed, 1.0)
+        # Loading a library silences a rank, for as long as the file system takes.
+        limit = self._limit * (1 if training else _SLOW if self.pulses else _BUSY)
+        if self._now - min(self._heard) > limit:
+            silent = [rank for rank, heard in enumerate(self._heard) if self._now - heard > limit / 2]
+            return self._lost(silent, f"gave no sign of life for {limit:g} s", tries=3)
+        own = [rank for rank, pulse in sorted(self.pulses.items()) if pulse["state"] != "waiting"]
+        blocked = [rank for rank in own if self.pulses[rank]["state"] == "blocked"]
+        if blocked and self._now - self._worked > limit:
+            return self._lost(blocked, f"did nothing for {limit:g} s", tries=1)
+        if own and self._now - self._moved > (longest := self._limit * _BUSY):
+            return self._lost(own, f"got no further in {longest:g} s", tries=1)
+        if self.pulses and not own and self._now - self._worked > (longest := self._limit * _SLOW):
+            return Lost(
+                f"All ranks waited for each other for {longest:g} s, so a link between them is dead. "
+                f"{self._advice(min(self.pulses))}",
+                [],
+            )
+        return None
+
+    def _lost(self, ranks: list[int], symptom: str, tries: int) -> Lost:
+        who = f"Ranks {', '.join(map(str, ranks))} are" if ranks[1:] else f"Rank {ranks[0]} is"
+        message = f"{who} frozen, and {symptom}. {self._advice(ranks[0])}"
+        return Lost(message, ranks, tries)
+
+    def _advice(self, rank: int) -> str:
+        stack = f"\nRank {rank} was last seen in\n{self.pulses[rank]['stack']}" if rank in self.pulses else ""
+        return f"To wait longer, raise {_VARIABLE} from {self._limit:g}.{stack}"
