@@ -22,7 +22,7 @@ setup(
         "pretty_midi>=0.2.11",
         "protobuf>=6",
         "psutil>=6",
-        "pydantic>=2.10,<3",
+        "pydantic>=2.12,<3",
         "rapidfuzz>=3",
         "rich>=14",
         "ruamel.yaml>=0.18",

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from mgpu.cli.doctor import doctor
 from mgpu.errors import InputError, MgpuError
 
 
@@ -138,13 +139,7 @@ def init(source: str, out: Path) -> None:
     init(source, out)
 
 
-@mgpu.command()
-@click.option("--install-horovod", is_flag=True, help="Build Horovod from source for this TensorFlow.")
-def doctor(install_horovod: bool) -> None:
-    """Show the devices and transports that mgpu can use here."""
-    from mgpu.cli.doctor import doctor
-
-    doctor(install_horovod)
+mgpu.add_command(doctor)
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """Building Horovod's last release, from 2023, against today's TensorFlow."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import version
@@ -16,6 +16,7 @@ from mgpu.files import cache_path
 _RELEASE = "horovod==0.28.1"
 _NEEDS = ["setuptools", "wheel", "cffi", "cloudpickle", "packaging", "psutil", "pyyaml"]
 _CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+_CAPABILITIES = os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", "75,80,86,89,90")
 _PIP = [sys.executable, "-m", "pip"]
 
 _PATCHES = [
@@ -54,7 +55,7 @@ def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
             "HOROVOD_NCCL_INCLUDE": str(nccl / "include"),
             "HOROVOD_NCCL_LIB": str(scratch),
             "LDFLAGS": f"-Wl,-rpath,{nccl / 'lib'}",
-            "HOROVOD_BUILD_CUDA_CC_LIST": os.environ.get("HOROVOD_BUILD_CUDA_CC_LIST", "75,80,86,89,90"),
+            "HOROVOD_BUILD_CUDA_CC_LIST": _CAPABILITIES,
         }
     return dict(os.environ) | settings
 
@@ -62,14 +63,17 @@ def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
 def install(tell: Callable[[str], None]) -> None:
     nccl = _nccl_folder()
     # The wheel's run path points into this environment, so it is cached for this environment alone.
-    wheels = cache_path("horovod", _RELEASE, _PATCHES, sys.prefix, sys.version, version("tensorflow"), nccl)
+    target = (sys.prefix, sys.version, version("tensorflow"), nccl and (nccl, _CAPABILITIES))
+    wheels = cache_path("horovod", _RELEASE, _PATCHES, *target)
     log = wheels.with_suffix(".log")
 
     def run(*command: str | Path, environment: dict[str, str] | None = None) -> None:
         with log.open("a") as file:
             if subprocess.run(command, env=environment, stdout=file, stderr=file).returncode:
+                ending = "\n".join(log.read_text(errors="replace").splitlines()[-30:])
                 raise MgpuError(
-                    f"Horovod could not be built. It needs a C++ compiler, make and cmake. See {log}."
+                    f"{ending}\nHorovod could not be built. It needs a C++ compiler, make and cmake. "
+                    f"The whole log is {log}."
                 )
 
     run(*_PIP, "install", *_NEEDS)
@@ -78,8 +82,7 @@ def install(tell: Callable[[str], None]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             scratch, plain = Path(folder), ["--no-deps", "--no-build-isolation"]
             run(*_PIP, "download", *plain, "--no-binary", "horovod", "--dest", scratch, _RELEASE)
-            with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
-                archive.extractall(scratch / "source", filter="data")
+            shutil.unpack_archive(next(scratch.glob("*.tar.gz")), scratch / "source")
             source = next((scratch / "source").iterdir())
             for name, old, new in _PATCHES:
                 (source / name).write_text((source / name).read_text().replace(old, new, 1))

@@ -1,0 +1,30 @@
+"""Running a short program on ranks of this host, outside any run."""
+
+import os
+import subprocess
+import sys
+
+from mgpu.cluster import shared_memory, supervisor
+
+
+def run(ranks: int, gpus: bool, arguments: list[str], seconds: int) -> subprocess.CompletedProcess[str]:
+    """Gives Python `arguments` on each rank. Raises `TimeoutExpired` after ending ranks that hang."""
+    python = [sys.executable, "-P"]
+    command = [*python, "-m", "mgpu.cluster.keeper", *supervisor.mpirun(ranks, *python, *arguments)]
+    environment = shared_memory.environment(ranks, gpus) | supervisor.environment()
+    reading, writing = os.pipe()
+    with (
+        open(reading) as orders,
+        subprocess.Popen(
+            command,
+            stdin=orders,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+            errors="replace",
+        ) as keeper,
+        open(writing, "wb"),  # Closing it makes the keeper end the ranks.
+    ):
+        output, errors = keeper.communicate(timeout=seconds)
+    return subprocess.CompletedProcess(command, keeper.returncode, output, errors)

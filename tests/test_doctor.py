@@ -1,0 +1,85 @@
+"""`mgpu doctor`, and launching with as little shared memory as a container has."""
+
+import math
+import os
+import subprocess
+
+import psutil
+import pytest
+
+from helpers import mgpu
+from mgpu.cli.proof import compare
+from mgpu.cluster import checkup, errand
+
+
+def program(folder, name, text):
+    (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+    (folder / name).chmod(0o755)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Puts a stand-in for nvidia-smi on the PATH."""
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+    def install(driver, **gpus):
+        rows = [
+            f"{i}, GPU-{i}{i}{i}{i}, {name}, 16000, {level}" for i, (name, level) in enumerate(gpus.items())
+        ]
+        table = "\n".join(rows)
+        program(tmp_path, "nvidia-smi", f'case $1 in *driver*) {driver};; *index*) echo "{table}";; esac')
+
+    return install
+
+
+def test_each_gpu_is_judged_by_the_kernels_that_tensorflow_has(machine):
+    machine("echo 570.86.15", K80=3.7, M60=5.2, T4=7.5, H100=9.0, B200=10.0)
+    found = {finding.topic: finding for finding in checkup.findings()}
+    assert found["Driver"] == ("Driver", "570.86.15", "")
+    verdicts = [found[f"GPU {i}"].state.split(", ")[-1] for i in range(5)]
+    assert verdicts == [
+        *["which this TensorFlow cannot use"] * 2,
+        *["supported"] * 2,
+        "newer than this TensorFlow's kernels",
+    ]
+    assert [bool(found[f"GPU {i}"].fix) for i in range(5)] == [True, True, False, False, True]
+    assert "2 ranks connect" in found["MPI"].state
+
+
+@pytest.mark.parametrize(
+    ("driver", "words"),
+    [
+        ("echo 470.57.02", "too old for CUDA 12"),
+        (
+            "echo Driver/library version mismatch; exit 18",
+            "nvidia-smi fails: Driver/library version mismatch",
+        ),
+    ],
+)
+def test_a_bad_driver_is_named_with_its_fix(machine, driver, words):
+    machine(driver)
+    finding = next(finding for finding in checkup.findings() if finding.topic == "Driver")
+    assert words in finding.state
+    assert finding.fix
+
+
+def test_a_slurm_without_pmix_is_named_and_missing_gpus_fail(tmp_path, monkeypatch):
+    program(tmp_path, "srun", r"printf 'MPI plugin types are...\n\tnone\n\tpmi2\n'")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    result = mgpu("doctor", "--gpus", 2, status=2)
+    assert "MPI plugins none, pmi2\n" in result.stdout
+    assert "pmix" in result.stdout
+    assert "--cpus 2" in result.stderr
+
+
+def test_losses_that_are_missing_or_not_numbers_never_pass():
+    assert compare([2.0, 1.1], [2.0, 1.0]) == pytest.approx(0.1)
+    assert compare([2.0, math.nan], [2.0, 1.0]) == compare([2.0], [2.0, 1.0]) == math.inf
+
+
+def test_ranks_that_hang_are_ended():
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(subprocess.TimeoutExpired):
+        errand.run(2, False, ["-c", "import time; time.sleep(600)"], seconds=1)
+    assert set(psutil.Process().children(recursive=True)) <= before
