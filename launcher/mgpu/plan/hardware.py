@@ -61,6 +61,10 @@ class Hardware:
     """Where its speed is extrapolated from. None for this machine's processor, which is timed."""
     cores: tuple[int, ...] = ()
     """All that CPU ranks share."""
+    hosts: tuple[int, ...] = ()
+    """The devices on each host, if there are several."""
+    network_gbps: float = 0
+    """GB/s from one host to the others."""
 
 
 @functools.cache
