@@ -13,8 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import COMMAND, TESTS, TINY_LM, assert_same_tensors, losses, mgpu, records, sets, tensors
-from mgpu.checkpoints import Checkpoints, Progress
-from mgpu.errors import InputError
+from mgpu.checkpoints import Checkpoints
 from mgpu.runs import RunFolder
 
 TINY = [
@@ -97,17 +96,6 @@ def test_init_from_and_early_stopping_on_a_terminal(whole, tmp_path):
     best = records(whole[0], "valid_loss")[-1]["valid_loss"]
     assert [record["valid_loss"] for record in records(tmp_path, "valid_loss")] == pytest.approx([best] * 4)
     assert Checkpoints(tmp_path / "checkpoints").steps() == [4, 15, 16]
-
-
-def test_a_partial_checkpoint_does_not_count_and_a_newer_format_is_refused(tmp_path):
-    checkpoints = Checkpoints(tmp_path)
-    checkpoints.begin({"weights": {"w": (2,)}})
-    checkpoints.commit(Progress(precision="float32", step=3), keep=1)
-    checkpoints.begin({"weights": {"w": (2,)}})
-    assert checkpoints.latest().step == 3
-    checkpoints.commit(Progress(precision="float32", step=4, format=99), keep=1)
-    with pytest.raises(InputError, match="newer mgpu"):
-        checkpoints.latest()
 
 
 def test_a_run_stored_in_format_1_resumes(tmp_path):

@@ -3,27 +3,35 @@
 A checkpoint is a folder `step-N` with `progress.json` and one safetensors file for the weights, for each
 optimizer slot, and for carried state. These hold whole float32 tensors by name, whatever layout wrote them:
 each rank writes its ranges into the shared files. The folder gets its name only once it is complete.
+Format 2 adds `checksums.json`, for those ranges, and a checksum inside `progress.json`.
 """
 
+import functools
 import json
-import math
-import os
+import logging
+import re
+import secrets
 import shutil
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from mgpu.engine.precision import LossScale
-from mgpu.errors import InputError
-from mgpu.files import write_whole
+from mgpu.errors import InputError, MgpuError
+from mgpu.files import read_small, sync, unused, write_whole
 from mgpu.recipe.settings import Precision
+from mgpu.tensor_files import Damaged, Shapes, Sum, TensorFile, create
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS, CARRIED = "weights", "carried"
 
-Shapes = dict[str, tuple[int, ...]]
+Sums = dict[str, list[Sum]]
+"""By the kind of file."""
+
+_PROGRESS, _SUMS = "progress.json", "checksums.json"
 
 
 class Progress(BaseModel):
@@ -46,112 +54,163 @@ class Progress(BaseModel):
     """Times that validation has stalled for `train.decay_patience`."""
 
 
-class TensorFile:
-    """A safetensors file that is read and written in ranges, which that library cannot do."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            entries = json.loads(file.read(length))
-        self.shapes: Shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
-        self._offsets = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
-
-    @staticmethod
-    def create(path: Path, shapes: Shapes) -> None:
-        entries, end = {}, 0
-        for name, shape in shapes.items():
-            start, end = end, end + 4 * math.prod(shape)
-            entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-        header = json.dumps(entries).encode()
-        header += b" " * (-len(header) % 8)
-        path.write_bytes(len(header).to_bytes(8, "little") + header)
-
-    def require(self, shapes: Shapes) -> None:
-        for name, shape in shapes.items():
-            if self.shapes.get(name) != shape:
-                found = f"has the shape {self.shapes[name]}" if name in self.shapes else "is missing"
-                raise InputError(
-                    f"{name} {found} in {self._path.parent}; this model needs {shape}. "
-                    "Use the same model keys."
-                )
-
-    def read(self, name: str, start: int, into: np.ndarray) -> None:
-        with self._path.open("rb") as file:
-            file.seek(self._offsets[name] + 4 * start)
-            if file.readinto(into.data) != into.nbytes:
-                raise InputError(
-                    f"{self._path} is cut short. Delete its folder to resume from the one before."
-                )
-
-    def write(self, ranges: Iterable[tuple[str, int, np.ndarray]]) -> None:
-        with self._path.open("r+b") as file:
-            for name, start, values in ranges:
-                file.seek(self._offsets[name] + 4 * start)
-                file.write(values.data)
-            file.flush()
-            os.fsync(file.fileno())
-
-
 def tensor_path(checkpoint: Path, kind: str) -> Path:
     return checkpoint / f"{kind}.safetensors"
 
 
+def _checksum(facts: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(facts, sort_keys=True).encode())
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    path = checkpoint / _PROGRESS
+    try:
+        stored = dict(json.loads(read_small(path)))
+        if stored["format"] > FORMAT:
+            raise InputError(f"{checkpoint} was written by a newer mgpu. Upgrade to open it.")
+        if (stored["format"] > 1 or "checksum" in stored) and stored.pop("checksum") != _checksum(stored):
+            raise Damaged(path, "does not match its checksum")
+        return Progress.model_validate(stored)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Damaged(path, "is missing or unreadable") from None
+
+
+def _write_progress(checkpoint: Path, progress: Progress, version: int) -> None:
+    facts = progress.model_dump(mode="json") | {"format": version}
+    facts |= {"checksum": _checksum(facts)} if version > 1 else {}
+    write_whole(checkpoint / _PROGRESS, json.dumps(facts, indent=1))
+
+
+def verify(checkpoint: Path, only: str | None = None) -> None:
+    """Reads all files, or `only` one kind. Of format 1, nothing but their shape can be checked."""
+    sums: Sums = {path.stem: [] for path in checkpoint.glob("*.safetensors")} | {WEIGHTS: []}
+    if read_progress(checkpoint).format > 1:
+        try:
+            stored = TypeAdapter(Sums).validate_json(read_small(checkpoint / _SUMS))
+            sums = stored | {kind: stored[kind] for kind in sums}
+        except (ValueError, KeyError):
+            raise Damaged(checkpoint / _SUMS, "is missing or unreadable") from None
+    for kind in [only] if only else sums:
+        TensorFile(tensor_path(checkpoint, kind)).verify(sums[kind])
+
+
+def identity(checkpoint: Path) -> int | None:
+    """Tells apart two checkpoints of one name, as two hosts may have."""
+    paths = [path for name in (_PROGRESS, _SUMS) if (path := checkpoint / name).is_file()]
+    return zlib.crc32(b"".join(map(read_small, paths))) if paths else None
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("mgpu").warning(text)
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.partial = folder, folder / "partial"
+        self.folder = folder
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
+
+    def _first(
+        self, steps: Iterable[int], check: Callable[[Path], object]
+    ) -> tuple[Progress, dict[int, Damaged]]:
+        """The first of these checkpoints that passes, and the flaws of those before it."""
+        flaws: dict[int, Damaged] = {}
+        for step in steps:
+            try:
+                if (progress := read_progress(self.path(step))).step != step:
+                    raise Damaged(self.path(step), f"holds step {progress.step}")
+                check(self.path(step))
+                return progress, flaws
+            except Damaged as flaw:
+                flaws[step] = flaw
+        advice = f"No checkpoint in {self.folder} is sound. Restore one from a copy, or start a new run."
+        raise InputError("\n".join([*map(str, flaws.values()), advice]))
 
     def latest(self) -> Progress | None:
-        if not (steps := self.steps()):
-            return None
-        path = self.path(steps[-1]) / "progress.json"
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] > FORMAT:
-                raise InputError(f"{path.parent} was written by a newer mgpu. Upgrade to open it.")
-            return Progress.model_validate(stored)
-        except (OSError, ValueError, KeyError):
-            raise InputError(f"{path} is damaged. Delete its folder to resume from the one before.") from None
+        """Without reading its tensors."""
+        return self._first(steps[::-1], lambda _: None)[0] if (steps := self.steps()) else None
 
     def set_aside_damaged(self) -> list[str]:
-        """Leaves a sound checkpoint as the latest. Returns a warning for each that it had to pass over."""
-        self.latest()
-        return []
+        """Leaves a verified checkpoint as the latest. Returns a warning for each that it had to pass over."""
+        if not (steps := self.steps()):
+            return []
+        progress, flaws = self._first(steps[::-1], verify)
+        warnings = []
+        for step, flaw in flaws.items():
+            kept = self.path(step).rename(unused(self.folder / f"damaged-step-{step}"))
+            warnings.append(f"{flaw} Skipping that checkpoint, which is kept as {kept.name}.")
+        if flaws:
+            self._link_best(progress)
+        return warnings
 
     def preferred(self) -> Path:
-        """The best checkpoint, or the latest of a run that never validated."""
-        progress = self.latest()
-        if progress is None:
+        """The best checkpoint, or the latest of a run that never validated, with its weights verified."""
+        latest = self.latest()
+        if latest is None:
             raise InputError(f"{self.folder.parent} holds no checkpoint. Name a run folder that has trained.")
-        return self.path(progress.best_step or progress.step)
+        order = [latest.best_step or self.steps()[-1], *self.steps()[::-1]]
+        progress, flaws = self._first(dict.fromkeys(order), lambda path: verify(path, WEIGHTS))
+        for flaw in flaws.values():
+            _warn_once(f"{flaw} Using the checkpoint of step {progress.step} instead.")
+        return self.path(progress.step)
 
-    def begin(self, kinds: dict[str, Shapes]) -> None:
-        shutil.rmtree(self.partial, ignore_errors=True)
-        self.partial.mkdir(parents=True)
+    def _partial(self) -> Path:
+        """A new name each time, so that no host's cache and no stale process can mean an older folder."""
+        return self.folder / f"partial-{secrets.token_hex(4)}"
+
+    def _sweep(self) -> None:
+        for path in self.folder.glob("partial*"):
+            if re.fullmatch(r"partial(-[0-9a-f]{8})?", path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def begin(self, kinds: dict[str, Shapes]) -> Path:
+        """A partial checkpoint, whose files are to be filled."""
+        self._sweep()
+        (partial := self._partial()).mkdir(parents=True)
         for kind, shapes in kinds.items():
-            TensorFile.create(tensor_path(self.partial, kind), shapes)
+            create(tensor_path(partial, kind), shapes)
+        return partial
 
-    def commit(self, progress: Progress, keep: int) -> None:
-        """Completes the partial checkpoint, or updates the progress of one at the same step. Then prunes."""
-        final = self.path(progress.step)
-        write_whole(
-            (final if final.exists() else self.partial) / "progress.json", progress.model_dump_json(indent=1)
-        )
-        if not final.exists():
-            self.partial.rename(final)
-        if progress.best_step is not None:
-            link = self.folder / "next-best"
-            link.unlink(missing_ok=True)
+    def commit(self, partial: Path, progress: Progress, sums: Sums, keep: int | None) -> None:
+        """Reads a partial checkpoint back and gives it its name. Only then are older ones pruned."""
+        try:
+            write_whole(partial / _SUMS, json.dumps(sums))
+            _write_progress(partial, progress, FORMAT)
+            verify(partial)
+            sync(partial)
+            partial.rename(self.path(progress.step))
+        except Damaged as flaw:
+            raise MgpuError(f"{flaw} The file system did not keep what was just written to it.") from None
+        finally:
+            self._sweep()
+        self._prune(progress, keep)
+
+    def update(self, progress: Progress, keep: int | None) -> None:
+        """For a checkpoint that has been validated since it was written."""
+        path = self.path(progress.step)
+        _write_progress(path, progress, read_progress(path).format)
+        sync(path)
+        self._prune(progress, keep)
+
+    def _link_best(self, progress: Progress) -> None:
+        link = self.folder / "next-best"
+        link.unlink(missing_ok=True)
+        if progress.best_step is not None and self.path(progress.best_step).exists():
             link.symlink_to(self.path(progress.best_step).name)
             link.replace(self.folder / "best")
-        shutil.rmtree(self.partial, ignore_errors=True)
-        for step in self.steps()[:-keep]:
+        elif (self.folder / "best").is_symlink():
+            (self.folder / "best").unlink()
+
+    def _prune(self, progress: Progress, keep: int | None) -> None:
+        self._link_best(progress)
+        sync(self.folder)
+        for step in self.steps()[:-keep] if keep else ():
             if step != progress.best_step:
-                shutil.rmtree(self.path(step).rename(self.partial))
+                self.path(step).rename(self._partial())
+        self._sweep()

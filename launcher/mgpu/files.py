@@ -4,10 +4,16 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from mgpu.errors import MgpuError
+
+_SMALL = 16 << 20
 
 
 def cache_path(kind: str, *key: object) -> Path:
@@ -40,10 +46,43 @@ def unused(path: Path) -> Path:
     return next(candidate for candidate in numbered if not candidate.exists())
 
 
+def read_small(path: Path) -> bytes:
+    """Raises ValueError for what is no file of a sane size, as in a run folder that came from elsewhere."""
+    if not path.is_file() or path.stat().st_size > _SMALL:
+        raise ValueError(f"{path} is missing, or is not a file of at most {_SMALL >> 20} MiB")
+    return path.read_bytes()
+
+
 def write_whole(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    with temporary.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with temporary.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def sync(folder: Path) -> None:
+    """Makes the names in a folder survive a power cut, where the file system offers that."""
+    handle = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):
+        os.fsync(handle)
+    os.close(handle)
+
+
+@contextmanager
+def writing(folder: Path, kind: type[MgpuError] = MgpuError) -> Iterator[None]:
+    """Explains a full disk or a missing permission."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(
+            f"Cannot write to {folder}: {error.strerror or error}. No checkpoint was harmed. "
+            "Make room or allow writing, and launch again."
+        ) from None

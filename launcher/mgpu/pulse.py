@@ -44,7 +44,7 @@ class Pulse:
             ignored = {t for t in threading.enumerate() if t.name.startswith(("pulse", "transfers"))}
             calls = _calls([t for t in threading.enumerate() if not (t in ignored or t.daemon)])
             waiting = any(WORLD in call for call in calls.get(threading.main_thread().name, []))
-            stack = "\n".join("\n".join([f"{name}:", *own[-_SHOWN_FRAMES:]]) for name, own in calls.items())
+            stack = "\n".join(_shown(name, own) for name, own in calls.items())
             mark, used = self.mark(), _cpu_seconds({thread.native_id for thread in ignored})
             busy = not waiting and (stack != before[1] or used - before[2] > _IDLE_SHARE * self._seconds)
             state: State = "waiting" if waiting else "working" if busy or self._patient else "blocked"
@@ -67,6 +67,12 @@ def _calls(threads: list[threading.Thread]) -> dict[str, list[str]]:
     calls = {int(ident, 16): text.splitlines()[::-1] for ident, text in dumps}
     found = {thread.name: calls.get(thread.ident or 0) for thread in threads}
     return {name: own for name, own in found.items() if own and not own[-1].endswith(" _worker")}
+
+
+def _shown(name: str, calls: list[str]) -> str:
+    """TensorFlow's own calls would crowd out the model's."""
+    outer = [call for call in calls[:-1] if "/tensorflow/" not in call]
+    return "\n".join([f"{name}:", *outer[1 - _SHOWN_FRAMES :], calls[-1]])
 
 
 def _cpu_seconds(ignored: set[int | None]) -> float:

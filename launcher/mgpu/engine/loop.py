@@ -1,18 +1,25 @@
 """The training loop: steps, validation, checkpoints, and when to stop."""
 
 import gc
+import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
-from mgpu.checkpoints import Checkpoints
+import numpy as np
+
+from mgpu.checkpoints import Checkpoints, identity, read_progress
 from mgpu.data.order import steps_per_epoch, training_batches
 from mgpu.engine.feed import ahead
 from mgpu.engine.metrics import Metrics
-from mgpu.engine.trainer import Trainer, peak_bytes
+from mgpu.engine.trainer import NotFinite, Trainer, peak_bytes
+from mgpu.errors import InputError, MgpuError
+from mgpu.files import writing
+
+_NAMED_EXAMPLES = 256
 
 
 class _Remark(NamedTuple):
@@ -42,20 +49,39 @@ class Loop:
         self._mark = (time.perf_counter(), self._world.waited)
         self._saved_at = time.monotonic()
         self._started, self._patient = False, patient
+        trainer.saver.patient = patient
 
     @property
     def rescuable(self) -> bool:
         """Whether there is progress to save, and the state is that of a whole step."""
         return self._started and self._trainer.intact and self._trainer.progress.step > 0
 
+    def _agreed(self, choose: Callable[[], Path | None]) -> Path | None:
+        """The checkpoint that rank 0 chooses, of which every rank sees the same copy."""
+        world = self._world
+        with self._patient():
+            path = world.share(choose() if world.rank == 0 else None)[0]
+            seen = world.share(path and identity(path))
+        if strangers := [str(rank) for rank, found in enumerate(seen) if found != seen[0]]:
+            raise InputError(
+                f"Rank 0 has the checkpoint {path}, but rank {', '.join(strangers)} sees none there, or "
+                "another. Put it on a file system that all hosts share."
+            )
+        return path
+
     def restore(self) -> None:
-        trainer = self._trainer
-        if stored := self._checkpoints.latest():
-            trainer.load(self._checkpoints.path(stored.step))
-            trainer.progress = stored.model_copy(update={"precision": trainer.progress.precision})
+        """The launcher has verified the latest checkpoint."""
+        trainer, checkpoints, source = self._trainer, self._checkpoints, self._settings.init_from
+        if path := self._agreed(lambda: next(map(checkpoints.path, checkpoints.steps()[::-1]), None)):
+            with self._patient():
+                trainer.load(path)
+            trainer.progress = read_progress(path).model_copy(
+                update={"precision": trainer.progress.precision}
+            )
             trainer.rehearse()
-        elif self._settings.init_from:
-            trainer.load(Checkpoints(self._settings.init_from / "checkpoints").preferred(), weights_only=True)
+        elif source and (path := self._agreed(Checkpoints(source / "checkpoints").preferred)):
+            with self._patient():
+                trainer.load(path, weights_only=True)
         else:
             trainer.initialise()
         progress = trainer.progress
@@ -70,9 +96,12 @@ class Loop:
         every = per_epoch if settings.validate_every == "epoch" else settings.validate_every
         order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
         numbered = enumerate(order, progress.step + 1)
-        batches = ahead(trainer.feed.batch(trainer.training, indices, step) for step, indices in numbered)
+        batches = ahead(
+            (trainer.feed.batch(trainer.training, indices, step), indices) for step, indices in numbered
+        )
         if self._world.rank == 0:
-            self._metrics = Metrics(self._run, progress)
+            with writing(self._run):
+                self._metrics = Metrics(self._run, progress)
         self._report("training", step=progress.step, last=last)
         self._started, stopped, save = True, False, False
         try:
@@ -80,15 +109,19 @@ class Loop:
                 improved = not stopped and self._validate_if_due(every)
                 exhausted = progress.failures > settings.patience
                 ending = stopped or exhausted or progress.step >= last
+                stalled = trainer.saver.stalled
                 if progress.step and (save or improved or ending):
-                    self.save()
+                    self.save(wait=ending)
                 if ending:
                     return "stopped" if stopped else "no improvement" if exhausted else "done"
                 start = time.perf_counter()
                 self._mark = (start, self._world.waited)
                 with self._world.waiting():
-                    batch = next(batches)
-                outcome = trainer.step(batch, self._remark)
+                    batch, indices = next(batches)
+                try:
+                    outcome = trainer.step(batch, self._remark)
+                except NotFinite as error:
+                    self._give_up(error, indices)
                 if not gc.isenabled():  # It rests during start-up. What exists by now stays, so skip it.
                     gc.freeze()
                     gc.enable()
@@ -104,10 +137,27 @@ class Loop:
                     epoch=(progress.step - 1) // per_epoch + 1,
                     learning_rate=outcome.learning_rate,
                     gradient_norm=outcome.gradient_norm,
+                    save_seconds=trainer.saver.stalled - stalled,
                 )
         finally:
             if self._metrics:
                 self._metrics.close()
+
+    def _give_up(self, error: NotFinite, indices: np.ndarray) -> NoReturn:
+        """The weights may be what is wrong, so their checkpoint displaces no older one."""
+        step, numbers = self._trainer.progress.step, np.sort(indices) + 1
+        more = f" and {len(numbers) - _NAMED_EXAMPLES} more" * (len(numbers) > _NAMED_EXAMPLES)
+        message = (
+            f"{error}\nThat step has the examples {', '.join(map(str, numbers[:_NAMED_EXAMPLES]))}{more}, "
+            "counting from 1 those that are trained on."
+        )
+        try:
+            if step:
+                self._trainer.save(self._checkpoints, prune=False)
+                message += f"\nIt changed nothing, and step {step} has a checkpoint."
+        except MgpuError as unsaved:
+            message += f"\n{unsaved}"
+        raise MgpuError(message)
 
     def _remark(self) -> _Remark:
         start, waited = self._mark
@@ -118,7 +168,8 @@ class Loop:
     def _record(self, kind: str, **facts: Any) -> None:
         record = {"step": self._trainer.progress.step, **facts}
         if self._metrics:
-            self._metrics.write(record)
+            with writing(self._run):
+                self._metrics.write(record)
         self._report(kind, **record)
 
     def _validate_if_due(self, every: int) -> bool:
@@ -135,7 +186,7 @@ class Loop:
             scores |= self._world.share(judged)[0]
         best = {"loss": "lowest", "script": "highest", **trainer.task.metrics}[progress.criterion]
         loss = scores[progress.criterion] * (1 if best == "lowest" else -1)
-        improved = progress.best_loss is None or loss < progress.best_loss
+        improved = math.isfinite(loss) and (progress.best_loss is None or loss < progress.best_loss)
         progress.validated_step, progress.failures = progress.step, 0 if improved else progress.failures + 1
         if improved:
             progress.best_step, progress.best_loss = progress.step, loss
@@ -144,7 +195,6 @@ class Loop:
         self._record("validation", **{f"valid_{name}": x for name, x in scores.items()}, best=improved)
         return improved
 
-    def save(self) -> None:
-        with self._patient():
-            self._trainer.save(self._checkpoints)
+    def save(self, wait: bool = True) -> None:
+        self._trainer.save(self._checkpoints, wait)
         self._saved_at = time.monotonic()

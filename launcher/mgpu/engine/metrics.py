@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ class Metrics:
     def __init__(self, run: Path, progress: Progress) -> None:
         """Drops what was recorded after the checkpoint that `progress` comes from, since it is redone."""
 
-        def happened(record: dict[str, Any]) -> bool:
-            return record["step"] <= (progress.validated_step if "valid_loss" in record else progress.step)
+        def happened(line: str) -> bool:
+            try:
+                record = json.loads(line)
+                return record["step"] <= (
+                    progress.validated_step if "valid_loss" in record else progress.step
+                )
+            except (ValueError, KeyError, TypeError):  # What a crash or a full disk left of a line.
+                return False
 
         path = run / "metrics.jsonl"
-        lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-        write_whole(
-            path, "".join(line for line in lines if line.endswith("\n") and happened(json.loads(line)))
-        )
+        lines = path.read_text(errors="replace").splitlines() if path.is_file() else []
+        write_whole(path, "".join(f"{line}\n" for line in lines if happened(line)))
         self._file = path.open("a", buffering=1)
         self._board = EventFileWriter(str(run / "tensorboard"), max_queue_size=1000, flush_secs=10)
         restart = SessionLog(status=SessionLog.START)
@@ -44,5 +49,6 @@ class Metrics:
         )
 
     def close(self) -> None:
-        self._file.close()
-        self._board.close()
+        for output in (self._file, self._board):
+            with suppress(OSError):  # It would hide the error that ends the run.
+                output.close()

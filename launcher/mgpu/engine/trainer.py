@@ -1,6 +1,7 @@
 """One rank's model: its state, and the steps and evaluations that all ranks take together."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, TensorFile, tensor_path
+from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
 from mgpu.comm.world import World
 from mgpu.data.order import fixed_batches, longest
 from mgpu.engine.carry import Carry, starting
@@ -20,11 +21,17 @@ from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Optimizer
 from mgpu.engine.passes import States
 from mgpu.engine.rate import learning_rate
+from mgpu.engine.saver import Saver
 from mgpu.engine.split import Splitter
 from mgpu.engine.store import Store
 from mgpu.errors import MgpuError
 from mgpu.model import Examples, Fields, Loss
 from mgpu.recipe.load import Recipe
+from mgpu.tensor_files import Range, TensorFile
+
+
+class NotFinite(MgpuError):
+    """Raised on all ranks together, with the state still that of the step before."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Trainer:
         self._carry = Carry(self._chain, plan, splitter, world.rank)
         if training.order == "streams":
             self._parts[CARRIED], self._shapes[CARRIED] = self._carry, self._carry.shapes
+        self.saver = Saver(world, self._shapes)
 
     def initialise(self) -> None:
         self.optimizer.load(WEIGHTS, Initial(self.settings.seed, self.store.buckets).read)
@@ -74,17 +82,14 @@ class Trainer:
             file.require(self._shapes[kind])
             self._parts[kind].load(kind, file.read)
 
-    def save(self, checkpoints: Checkpoints) -> None:
-        world = self.world
-        fresh = world.rank == 0 and not checkpoints.path(self.progress.step).exists()
-        if fresh:
-            checkpoints.begin(self._shapes)
-        for kind, part in self._parts.items() if world.share(fresh)[0] else ():
-            TensorFile(tensor_path(checkpoints.partial, kind)).write(part.dump(kind))
-        world.share(None)
-        if world.rank == 0:
-            checkpoints.commit(self.progress, self.settings.keep_checkpoints)
-        world.share(None)
+    def save(self, checkpoints: Checkpoints, wait: bool = True, prune: bool = True) -> None:
+        """Without `wait`, the checkpoint is completed during later steps, or by `saver.finish()`."""
+        state: dict[str, Iterable[Range]] = {kind: self.optimizer.dump(kind) for kind in self.optimizer.kinds}
+        if CARRIED in self._parts:
+            state[CARRIED] = list(self._carry.dump(CARRIED))
+        self.saver.start(checkpoints, self.progress, self.settings.keep_checkpoints if prune else None, state)
+        if wait:
+            self.saver.finish()
 
     def rehearse(self) -> None:
         """Tries the largest batch as step 1 does, leaving the weights as they are."""
@@ -100,7 +105,12 @@ class Trainer:
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
         states = starting(batch, self._carry.states)
         own = self.executor.run(batch, scale / count, states), self.optimizer.squared_norm()
-        losses, squares, remarks = zip(*self.world.share((*own, remark())), strict=True)
+        self.saver.release()
+        losses, squares, written, remarks = zip(
+            *self.world.share((*own, self.saver.written(), remark())), strict=True
+        )
+        if all(written):
+            self.saver.complete()
         loss, norm = sum(losses) / batch.tokens, math.sqrt(sum(squares)) / scale
         rate = learning_rate(settings, progress.step + 1, progress.plateaus)
         if math.isfinite(loss + norm):
@@ -118,7 +128,7 @@ class Trainer:
             advice = (
                 "Use train.precision=bfloat16 or float32." if scaled else "Try a lower train.learning_rate."
             )
-            raise MgpuError(f"The loss or its gradient is not finite at step {progress.step + 1}. {advice}")
+            raise NotFinite(f"The loss or its gradient is not finite at step {progress.step + 1}. {advice}")
         progress.step += 1
         if CARRIED in self._parts:
             self._carry.states = states

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import WEIGHTS, TensorFile, tensor_path
+from mgpu.checkpoints import WEIGHTS, tensor_path
 from mgpu.layers.recurrence import Tensors
 from mgpu.layers.tracing import Options, bound, times, tracing
 from mgpu.model import NOISE, PADDING, Block, Link, Lookup, Loss, Task
+from mgpu.tensor_files import TensorFile
 
 LOSS, LOGITS = "loss", "logits"
 """Names in `Values`: the summed loss of any chain, and the logits of one that ends in a `Loss`."""
