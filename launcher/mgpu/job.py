@@ -1,9 +1,11 @@
 """What the launcher tells its ranks, and how they answer. Free of TensorFlow."""
 
+import base64
 import json
 import os
 import sys
 import threading
+import zlib
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +26,16 @@ class Device(BaseModel):
     cores: list[int]
     gpu: str | None = None
     """Its entry in CUDA_VISIBLE_DEVICES."""
+    uuid: str | None = None
+    host: str = ""
+    route: str = ""
+    """To its host, as `mgpu.cluster.remote` takes it. Empty for the launcher's."""
+    task: str = ""
+    """The route to the task of srun that alone may use it."""
+    environment: dict[str, str] = {}
+    """Defaults for its rank."""
+    data: Path | None = None
+    """Where its host keeps the prepared data."""
 
 
 class Job(BaseModel):
@@ -41,12 +53,12 @@ class Job(BaseModel):
         return self.run / "logs" / f"rank-{rank}.log"
 
     def environment(self) -> dict[str, str]:
-        """Passed this way, no path is ever parsed as part of a command."""
-        return {_VARIABLE: self.model_dump_json()}
+        """Passed this way, no path is ever parsed as part of a command. A variable holds 128 KiB."""
+        return {_VARIABLE: base64.b64encode(zlib.compress(self.model_dump_json().encode())).decode()}
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls.model_validate_json(os.environ[_VARIABLE])
+        return cls.model_validate_json(zlib.decompress(base64.b64decode(os.environ[_VARIABLE])))
 
 
 class Reporter:

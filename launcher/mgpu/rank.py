@@ -5,17 +5,21 @@ import faulthandler
 import gc
 import os
 import signal
+import socket
 import sys
 import threading
 import traceback
 
 from mgpu.claim import claim, reserve
+from mgpu.cluster import mpi, remote, shared_memory
 from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
 from mgpu.inference.judge import judge
 from mgpu.job import Job, Reporter
 from mgpu.pulse import WORLD, Pulse
 from mgpu.recipe.load import load
+
+_MOVED = "--in-its-task"
 
 
 def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
@@ -67,14 +71,39 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
     world.close()
 
 
+def _move_to_task(job: Job, route: str) -> None:
+    """Only that task of srun may use the GPU. This process stands in for the rank, and ends as it does."""
+    status, _ = remote.call(route, [*remote.PYTHON, "mgpu.rank", _MOVED], job.hang_seconds / 2, {})
+    if status is None or status < 0:
+        os.kill(os.getpid(), -status if status and status != -signal.SIGTERM else signal.SIGKILL)
+    os._exit(status or 0)
+
+
+def _settle(job: Job, rank: int) -> None:
+    """Adapts the job and the environment to this rank's host."""
+    device = job.devices[rank]
+    if device.host not in ("", socket.gethostname().partition(".")[0]):
+        raise MgpuError(f"mpirun put rank {rank} on {socket.gethostname()}, not on {device.host}.")
+    neighbours = [other for other in job.devices if other.host == device.host]
+    os.environ.update(device.environment | dict(os.environ))
+    os.environ.update(shared_memory.environment(len(neighbours), device.gpu is not None) | dict(os.environ))
+    job.data = device.data or job.data
+    if device.gpu and job.script and job.script["horovod"]:  # It picks gpus[hvd.local_rank()].
+        device.gpu = ",".join(str(other.gpu) for other in neighbours)
+
+
 def main() -> None:
     stop = threading.Event()
     signal.signal(signal.SIGUSR1, lambda *_: stop.set())
-    job, rank = Job.from_environment(), int(os.environ["OMPI_COMM_WORLD_RANK"])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    job, rank = Job.from_environment(), mpi.own_rank()
+    if job.devices[rank].task and _MOVED not in sys.argv:
+        _move_to_task(job, job.devices[rank].task)
     report = Reporter(job.log(rank))
     faulthandler.enable()
     status = 0
     try:
+        _settle(job, rank)
         if job.script:
             from mgpu.script.program import run
 

@@ -1,5 +1,8 @@
 """The command line. Each command imports its work only when it runs, so that `--help` is instant."""
 
+import functools
+import itertools
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -18,68 +21,108 @@ def mgpu() -> None:
     """Train one model on many devices, with the mathematics of one."""
 
 
-def _recipe_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--gpus",
-            type=click.IntRange(1, 4096),
-            metavar="N",
-            help="Use N GPUs. The default is all that are visible.",
-        ),
-        click.option(
-            "--cpus",
-            type=click.IntRange(1, 4096),
-            metavar="N",
-            help="Use N CPU ranks, which share the cores.",
-        ),
-        click.option("--memory", metavar="SIZE", help="A hard cap for each device, such as 11GiB."),
-        click.option("--layout", metavar="L", help="Pin any of data=,stages=,vocab=,microbatches=."),
-        click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."),
-        click.argument("recipe"),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+Command = Callable[..., None]
+_COUNT = click.IntRange(1, 4096)
 
 
-@mgpu.command()
-@_recipe_options
-@click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop at step N, with a checkpoint.")
-@click.option("--out", type=Path, metavar="RUN", help="The run folder; by default runs/<recipe>. Resumes it.")
-@click.option(
-    "--transport",
-    type=click.Choice(["auto", "mpi", "nccl", "horovod"]),
-    default="auto",
-    help="By default nccl on GPUs, else mpi.",
+def _all(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+_recipe_options = _all(
+    click.option("--gpus", type=_COUNT, metavar="N", help="Use N GPUs. The default is all that are visible."),
+    click.option("--cpus", type=_COUNT, metavar="N", help="Use N CPU ranks, which share the cores."),
+    click.option("--memory", metavar="SIZE", help="A hard cap for each device, such as 11GiB."),
+    click.option("--layout", metavar="L", help="Pin any of data=,stages=,vocab=,microbatches=."),
+    click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."),
+    click.argument("recipe"),
 )
+_host_options = _all(
+    click.option("--hosts", "-H", metavar="A:8,B:8", help="Use these hosts, each with that many ranks."),
+    click.option("--hostfile", "-hostfile", type=Path, metavar="FILE", help="Use the hosts that FILE lists."),
+)
+_launch_options = _all(
+    _recipe_options,
+    click.option("--steps", type=click.IntRange(1), metavar="N", help="Stop at step N, with a checkpoint."),
+    click.option(
+        "--out", type=Path, metavar="RUN", help="The run folder; by default runs/<recipe>. Resumes it."
+    ),
+    click.option(
+        "--transport",
+        type=click.Choice(["auto", "mpi", "nccl", "horovod"]),
+        default="auto",
+        help="By default nccl on GPUs, else mpi.",
+    ),
+    click.option(
+        "--min-devices", type=_COUNT, metavar="N", help="Leave out lost GPUs and hosts while N remain."
+    ),
+    click.argument("words", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
+)
+
+
+class _TakesScript(click.Command):
+    """As after horovodrun, all that follows `python SCRIPT.py` is the script's."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for index, (word, following) in enumerate(itertools.pairwise(args)):
+            if re.fullmatch(r"python[\d.]*", Path(word).name) and following.endswith(".py"):
+                if "--" not in [*args[:index], *args[index + 2 : index + 3]]:
+                    args = [*args[:index], "--", *args[index:]]
+                break
+        return super().parse_args(ctx, args)
+
+
+@mgpu.command(cls=_TakesScript)
+@_launch_options
+@_host_options
+@click.option("-np", "--num-proc", "processes", type=_COUNT, metavar="N", help="N ranks, as in horovodrun.")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without training.")
-@click.option(
-    "-np", "processes", type=click.IntRange(1, 4096), metavar="N", help="N ranks, as in horovodrun."
-)
-@click.argument("words", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]")
 def launch(
-    steps: int | None,
-    out: Path | None,
-    transport: str,
-    dry_run: bool,
-    processes: int | None,
-    words: tuple[str, ...],
-    **options: Any,
+    steps: int | None, out: Path | None, transport: str, dry_run: bool, words: tuple[str, ...], **options: Any
 ) -> None:
     """Train RECIPE: a YAML file, the name of a shipped recipe, or a Keras or Horovod script."""
+    from mgpu.cluster import tasks
+
+    tasks.join()
+
     from mgpu.cli import script
     from mgpu.cli.launch import launch
     from mgpu.cli.options import Options
 
-    given = script.with_processes(Options(**options), processes)
+    given = Options(**options)
     if program := script.program(given.recipe, words):
         script.launch(given, program, steps, out, transport, dry_run)
     else:
         launch(given, steps, out, transport, dry_run)
 
 
+@mgpu.command(cls=_TakesScript)
+@_launch_options
+@click.option(
+    "--nodes", type=_COUNT, default=1, metavar="N", help="Share the GPUs or CPU ranks among N nodes."
+)
+@click.option(
+    "--time", metavar="T", help="The time limit, as sbatch takes it. Near it a run saves and requeues."
+)
+@click.option("--partition", metavar="P")
+@click.option("--account", metavar="A")
+@click.option(
+    "--sbatch", multiple=True, metavar="OPTION", help="Another option of sbatch, such as --mem=64G."
+)
+@click.option(
+    "--setup", multiple=True, metavar="LINE", help="A shell line to run first, such as a module load."
+)
+@click.option("--dry-run", is_flag=True, help="Print the job script, without submitting it.")
+def submit(dry_run: bool, **options: Any) -> None:
+    """Write a Slurm job script that launches RECIPE, and submit it."""
+    from mgpu.cli.submit import Submission
+
+    Submission(**options).submit(dry_run)
+
+
 @mgpu.command()
 @_recipe_options
+@_host_options
 @click.option(
     "--instance", metavar="NAME", help="Plan for a machine such as p4d.24xlarge, or one in a YAML file."
 )
@@ -88,11 +131,13 @@ def plan(instance: str | None, as_json: bool, **options: Any) -> None:
     """Show whether and how RECIPE fits, and how fast it will run."""
     from mgpu.cli.options import Options
     from mgpu.cli.plan import plan
+    from mgpu.cluster import tasks
 
+    tasks.join()
     plan(Options(**options), instance, as_json)
 
 
-def _run_options(command: Callable[..., None]) -> Callable[..., None]:
+def _run_options(command: Command) -> Command:
     trust = click.option("--trust", is_flag=True, help="Import the run's own model code, if it names any.")
     return trust(click.argument("run", type=Path)(command))
 

@@ -1,11 +1,14 @@
 """The options that `launch` and `plan` share, turned into a recipe and devices."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from mgpu.cluster import devices
+from mgpu.cluster import hosts, pool, slurm, tasks
+from mgpu.cluster.hosts import Entry
 from mgpu.errors import InputError, near_miss
 from mgpu.job import Device
-from mgpu.plan.hardware import Hardware, nearest_instance
+from mgpu.plan.hardware import Hardware
 from mgpu.recipe.load import Recipe, find, load
 from mgpu.units import parse_size
 
@@ -30,10 +33,20 @@ class Options:
     memory: str | None
     layout: str | None
     overrides: tuple[str, ...]
+    hosts: str | None = None
+    hostfile: Path | None = None
+    processes: int | None = None
+    """horovodrun's -np, which counts GPUs where there are any."""
+    min_devices: int | None = None
+    """That a run may go on with, after losing others."""
 
     def __post_init__(self) -> None:
         if self.gpus and self.cpus:
             raise InputError("--gpus and --cpus exclude each other. Give one of them.")
+        if self.processes and (self.gpus or self.cpus):
+            raise InputError("-np, --gpus and --cpus all count the ranks. Give one of them.")
+        if self.hosts is not None and self.hostfile:
+            raise InputError("--hosts and --hostfile exclude each other. Give one of them.")
 
     @property
     def cap(self) -> int | None:
@@ -42,21 +55,28 @@ class Options:
     def load(self) -> Recipe:
         return load(find(self.recipe), [*self.overrides, *layout_overrides(self.layout or "")])
 
+    def named_hosts(self) -> list[Entry]:
+        if self.hostfile:
+            return hosts.from_file(self.hostfile)
+        return [] if self.hosts is None else hosts.from_option(self.hosts)
+
+    @property
+    def elsewhere(self) -> bool:
+        """Whether other hosts than this one may have a part."""
+        return bool(self.hosts or self.hostfile or "SLURM_JOB_ID" in os.environ)
+
     def devices(self) -> tuple[list[Device], Hardware, str]:
         """The devices at hand: for the ranks, for the planner, and in words."""
-        gpus = [] if self.cpus else devices.take_gpus(self.gpus or len(devices.visible_gpus()))
-        if gpus:
-            found = devices.gpu_devices(gpus, self.cap)
-            bfloat16 = all(gpu.capability >= 8 for gpu in gpus)
-            hardware = Hardware(
-                len(gpus), found[0].memory, bfloat16, nearest_instance(gpus[0].name, bfloat16)
-            )
-            return found, hardware, f"{len(gpus)} x {' / '.join(dict.fromkeys(gpu.name for gpu in gpus))}"
-        found, cores = devices.cpu_devices(self.cpus or 1, self.cap), tuple(devices.cores())
-        hardware = Hardware(len(found), found[0].memory, devices.cpu_has_bfloat16(), cores=cores)
-        words = f"{_counted(len(found), 'CPU rank')} on {_counted(len(cores), 'core')}"
-        return found, hardware, words if self.cpus else f"no GPU found, so {words}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+        named = self.named_hosts()
+        if named and tasks.entries():
+            raise InputError("srun has chosen the hosts. Leave out --hosts and --hostfile, or srun.")
+        allocated = slurm.nodes()
+        routes = {entry.name: entry.route for entry in allocated}  # Slurm's nodes may refuse ssh.
+        named = [replace(entry, route=routes.get(entry.name, entry.route)) for entry in named]
+        return pool.assemble(
+            named or tasks.entries() or allocated,
+            tasks=bool(tasks.entries()),
+            gpus=True if self.gpus else False if self.cpus else None,
+            total=self.gpus or self.cpus or self.processes,
+            cap=self.cap,
+        )

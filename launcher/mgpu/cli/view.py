@@ -67,12 +67,13 @@ class View:
 
     def _table(self) -> Table:
         table = Table("device", "memory", "", "busy", box=None, pad_edge=False, header_style="dim")
+        several = any(device.route for device in self._devices)
         for rank, (device, peak) in enumerate(
             zip(self._devices, self._recent[-1]["peak_bytes"], strict=True)
         ):
             busy = sum(event["busy"][rank] for event in self._recent) / len(self._recent)
             table.add_row(
-                f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}",
+                f"{device.host} " * several + (f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}"),
                 ProgressBar(device.memory, peak, width=20),
                 f"{size(peak)} of {size(device.memory)}",
                 f"{busy:.0%}",

@@ -29,10 +29,10 @@ class Gpu:
     capability: float
 
 
-def _nvidia_smi(*arguments: str) -> list[str]:
+def _nvidia_smi(*arguments: str, despite_errors: bool = False) -> list[str]:
     program = shutil.which("nvidia-smi")
     result = subprocess.run([program, *arguments], capture_output=True, text=True) if program else None
-    return result.stdout.splitlines() if result and result.returncode == 0 else []
+    return result.stdout.splitlines() if result and (despite_errors or result.returncode == 0) else []
 
 
 def _installed() -> list[Gpu]:
@@ -84,9 +84,19 @@ def take_gpus(count: int) -> list[Gpu]:
             f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} "
             f"on the CPU with --cpus {count}."
         )
-    if count > 1 and any(gpu.uuid.startswith("MIG-") for gpu in found[:count]):
-        raise InputError("NCCL cannot connect MIG slices. Use --gpus 1, or whole GPUs.")
+    refuse_slices(found[:count])
     return found[:count]
+
+
+def refuse_slices(gpus: list[Gpu]) -> None:
+    if len(gpus) > 1 and any(gpu.uuid.startswith("MIG-") for gpu in gpus):
+        raise InputError("NCCL cannot connect MIG slices. Use --gpus 1, or whole GPUs.")
+
+
+def answering(uuids: list[str]) -> list[str]:
+    """Those of these GPUs that are here and work. The listing names them even when another is lost."""
+    listing = "".join(_nvidia_smi("-L", despite_errors=True)) if uuids else ""
+    return [uuid for uuid in uuids if f"UUID: {uuid})" in listing]
 
 
 def cores() -> list[int]:
@@ -97,8 +107,7 @@ def cpu_has_bfloat16() -> bool:
     return re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()) is not None
 
 
-def _core_shares(count: int) -> list[list[int]]:
-    available = cores()
+def _core_shares(count: int, available: list[int]) -> list[list[int]]:
     each = len(available) // count
     return [
         available[rank * each : (rank + 1) * each] or [available[rank % len(available)]]
@@ -106,7 +115,7 @@ def _core_shares(count: int) -> list[list[int]]:
     ]
 
 
-def gpu_devices(gpus: list[Gpu], cap: int | None) -> list[Device]:
+def gpu_devices(gpus: list[Gpu], cap: int | None, host_cores: list[int] | None = None) -> list[Device]:
     tightest = min(gpus, key=lambda gpu: gpu.free)
     usable = (tightest.free - GPU_RESERVE) // (64 * MIB) * 64 * MIB
     if usable <= 0:
@@ -114,15 +123,20 @@ def gpu_devices(gpus: list[Gpu], cap: int | None) -> list[Device]:
             f"GPU {tightest.id} has only {size(tightest.free)} free. End the programs that hold it, "
             "or choose other GPUs with CUDA_VISIBLE_DEVICES."
         )
-    shares = _core_shares(len(gpus))
+    shares = _core_shares(len(gpus), host_cores or cores())
     return [
-        Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id)
+        Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id, uuid=gpu.uuid)
         for gpu, share in zip(gpus, shares, strict=True)
     ]
 
 
-def cpu_devices(count: int, cap: int | None) -> list[Device]:
+def cpu_devices(
+    count: int, cap: int | None, host_cores: list[int] | None = None, available: int | None = None
+) -> list[Device]:
     """Without a cap, ranks share the memory that is available, rounded down so that plans can be cached."""
-    share = max(psutil.virtual_memory().available // count - _RANK_OVERHEAD, 256 * MIB)
+    share = max((available or psutil.virtual_memory().available) // count - _RANK_OVERHEAD, 256 * MIB)
     step = 1 << (share.bit_length() - 3)
-    return [Device(memory=cap or share // step * step, cores=own) for own in _core_shares(count)]
+    return [
+        Device(memory=cap or share // step * step, cores=own)
+        for own in _core_shares(count, host_cores or cores())
+    ]

@@ -1,29 +1,37 @@
 """Runs a command so that none of its descendants outlives it or the launcher, even after SIGKILL.
 
-The launcher holds this process's standard input. A byte on it asks the ranks to save and stop. Its end,
-which the kernel signals however the launcher dies, kills them all.
+The launcher holds this process's standard input. An `s` on it asks the ranks to save and stop. Its end,
+which the kernel signals however the launcher dies, kills them all. On another host, so does silence.
 """
 
 import contextlib
 import ctypes
+import errno
 import os
 import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 
+from mgpu.cluster.remote import ROUTES, announce
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SYS_PIDFD_GETFD = 438
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_EXPOSED = (
+    "mpirun's control port is open to this container's network. "
+    "Run with --network none or --cap-add SYS_PTRACE."
+)
 
 
 def _confine(pid: int) -> bool:
     """Binds mpirun's control ports to the loopback device. Returns whether they are all open by now.
 
-    It listens on every interface, without authentication, and has no setting against that. Docker's
-    default profile refuses this call, but does not publish the ports either.
+    It listens on every interface, without authentication, and has no setting against that.
     """
     try:
         process = psutil.Process(pid)
@@ -31,7 +39,12 @@ def _confine(pid: int) -> bool:
         for port in process.net_connections("tcp"):
             if port.status == psutil.CONN_LISTEN and port.laddr and port.laddr[0] in ("0.0.0.0", "::"):
                 with open(os.pidfd_open(pid)) as handle:
-                    copy = ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, handle.fileno(), port.fd, 0)
+                    copy = _LIBC.syscall(_SYS_PIDFD_GETFD, handle.fileno(), port.fd, 0)
+                if copy < 0 and ctypes.get_errno() in (
+                    errno.EPERM,
+                    errno.ENOSYS,
+                ):  # As under Docker's profile.
+                    announce("note", text=_EXPOSED)
                 with socket.socket(fileno=copy) as listener:
                     if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
                         listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
@@ -49,25 +62,35 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def main(command: list[str]) -> int:
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans come here, where they can be found.
+def keep(command: list[str], patience: float | None = None) -> int:
+    """`patience` is for a caller on another host, which writes to the input all the time."""
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans come here, where they can be found.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    child = subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0),
-    )
-    confined = False
+    # Slurm's warnings may reach every process, or all but the launcher. The ranks have to live to save.
+    warnings = [signal.SIGTERM, signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else []
+    for number in warnings:
+        signal.signal(number, lambda number, _: announce("signal", number=number))
+    ending = signal.SIGINT if warnings else signal.SIGTERM
+
+    def prepare() -> None:
+        _LIBC.prctl(_PR_SET_PDEATHSIG, ending, 0, 0, 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, warnings[:1])
+
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=prepare)
+    confined, heard = ROUTES in os.environ or patience is not None, time.monotonic()
     try:
         while child.poll() is None:
             confined = confined or _confine(child.pid)
             if select.select([0], [], [], 0.1 if confined else 0.005)[0]:
-                if not os.read(0, 1):
-                    child.terminate()  # Lets mpirun remove its shared-memory files.
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.wait(2)
-                    return 1
+                orders, heard = os.read(0, 4096), time.monotonic()
+            else:
+                orders = b"" if patience and time.monotonic() - heard > patience else b"."
+            if not orders:
+                child.send_signal(ending)  # Lets mpirun remove its shared-memory files.
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(2)
+                return 1
+            if b"s" in orders:
                 child.send_signal(signal.SIGUSR1)  # Forwarded to the ranks. SIGTERM would kill them.
         return child.returncode
     finally:
@@ -75,4 +98,4 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(keep(sys.argv[1:]))

@@ -20,6 +20,7 @@ from mgpu.errors import InputError, MgpuError
 from mgpu.files import cache_path, write_whole
 from mgpu.model import Task
 from mgpu.plan.hardware import Hardware, instances, of_instance
+from mgpu.plan.layouts import AXES
 from mgpu.plan.problem import Problem, Sampled
 from mgpu.plan.profile import Profile, Rates
 from mgpu.plan.report import Report, describe
@@ -40,7 +41,7 @@ def _code_version(task: Task) -> list[int]:
 
 class Planner:
     def __init__(self, recipe: Recipe, data: Prepared, hardware: Hardware) -> None:
-        self._recipe, self._data, self._hardware, self._task = recipe, data, hardware, recipe.task()
+        self._recipe, self._data, self.hardware, self._task = recipe, data, hardware, recipe.task()
         self._code = _code_version(self._task)
         chosen = recipe.train.precision
         self._precision: Precision = (
@@ -59,17 +60,22 @@ class Planner:
             self._precision,
         )
         path = cache_path(
-            "plans", self._code, platform.node(), repr(settings), self._data.digest, repr(self._hardware)
+            "plans", self._code, platform.node(), repr(settings), self._data.digest, repr(self.hardware)
         )
         if not path.exists():
             problem = self._problem()
             report = describe(ranked(problem))
             if not report.fits:
                 report.remedies = self._remedies(problem, report)
-            if self._hardware.gpu and self._hardware.gpu.note:
-                report.notes.append(self._hardware.gpu.note)
+            if self.hardware.gpu and self.hardware.gpu.note:
+                report.notes.append(self.hardware.gpu.note)
             write_whole(path, report.model_dump_json())
         return Report.model_validate_json(path.read_bytes())
+
+    def moved(self, hardware: Hardware) -> "Planner":
+        """For another number of devices, which pins on the placement were not meant for."""
+        pins = self._recipe.parallel.model_copy(update=dict.fromkeys(AXES))
+        return Planner(replace(self._recipe, parallel=pins), self._data, hardware)
 
     def tighter(self, failed: Report) -> Report | None:
         """A plan that needs clearly less than one which ran out. Pins give way only if they must."""
@@ -85,7 +91,7 @@ class Planner:
         return describe(best).model_copy(update={"fits": True, "memory_limit": failed.memory_limit})
 
     def _problem(self) -> Problem:
-        recipe, hardware, folder = self._recipe, self._hardware, self._data.folder
+        recipe, hardware, folder = self._recipe, self.hardware, self._data.folder
         training, validation = self._task.examples(folder, "train"), self._task.examples(folder, "valid")
         assert training is not None
         batch_size = min(recipe.train.batch_size, len(training.lengths))
@@ -111,10 +117,12 @@ class Planner:
                 Sampled(len(b), tuple(b.max(axis=0).tolist()), int(b[:, -1].sum())) for b in batches
             ),
             pins=recipe.parallel,
+            hosts=hardware.hosts,
+            network_gbps=hardware.network_gbps,
         )
 
     def _survey(self) -> tuple[Profile, Rates]:
-        hardware, fuse = self._hardware, self._xla != "none"
+        hardware, fuse = self.hardware, self._xla != "none"
         cores = list(hardware.cores[: max(len(hardware.cores) // hardware.count, 1)])
         request = Request(
             recipe=self._recipe.sections(),
@@ -145,7 +153,7 @@ class Planner:
     def _remedies(self, problem: Problem, report: Report) -> list[str]:
         """The smallest change of each kind with which a plan fits."""
         free = replace(problem, pins=Parallel(xla=problem.pins.xla))
-        flag = "--gpus" if self._hardware.gpu else "--cpus"
+        flag = "--gpus" if self.hardware.gpu else "--cpus"
 
         def fitting(problem: Problem) -> Estimate | None:
             return best if (best := ranked(problem)[0]).fits else None
@@ -168,7 +176,7 @@ class Planner:
         for override in self._task.economies():
             try:
                 recipe = overridden(self._recipe.sections(), [override])
-                if fitting(Planner(recipe, prepare(recipe.task()), self._hardware)._problem()):
+                if fitting(Planner(recipe, prepare(recipe.task()), self.hardware)._problem()):
                     found.append(f"a smaller model: --set {override}")
             except InputError:  # The override does not suit this recipe's other keys.
                 continue

@@ -1,0 +1,106 @@
+"""`mgpu submit`: checks a launch, writes it as a Slurm job script, and hands that to sbatch."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from mgpu.cli import script
+from mgpu.cli.console import say
+from mgpu.cli.launch import run_folder
+from mgpu.cli.options import Options
+from mgpu.cluster import batch, slurm
+from mgpu.cluster.remote import PYTHON
+from mgpu.errors import InputError
+from mgpu.files import unused
+from mgpu.units import parse_size
+
+_WARNING_SECONDS = 300
+"""Before the time limit: enough for a step, a validation and a save."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    recipe: str
+    words: tuple[str, ...]
+    gpus: int | None
+    cpus: int | None
+    memory: str | None
+    layout: str | None
+    overrides: tuple[str, ...]
+    steps: int | None
+    out: Path | None
+    transport: str
+    min_devices: int | None
+    nodes: int
+    time: str | None
+    partition: str | None
+    account: str | None
+    sbatch: tuple[str, ...]
+    setup: tuple[str, ...]
+
+    def _each_node(self) -> int | None:
+        total = self.gpus or self.cpus
+        if total and total % self.nodes:
+            raise InputError(
+                f"{'--gpus' if self.gpus else '--cpus'} {total} counts the ranks on all {self.nodes} nodes "
+                f"together. Give a multiple of {self.nodes}."
+            )
+        return total and total // self.nodes
+
+    def _directives(self, name: str, resumes: bool) -> list[batch.Directive]:
+        """GPUs are asked for by node, so that NCCL can reach them all. Of two options, the last wins."""
+        own = {
+            "--job-name": "".join(c if c.isprintable() else "_" for c in name),
+            "--nodes": self.nodes,
+            "--ntasks-per-node": self._each_node(),
+            "--gpus-per-node": self.gpus and self._each_node(),
+            "--time": self.time,
+            "--partition": self.partition,
+            "--account": self.account,
+        }
+        found: list[batch.Directive] = [(option, str(value)) for option, value in own.items() if value]
+        if resumes:
+            warning = min(_WARNING_SECONDS, _seconds(self.time) // 4 or _WARNING_SECONDS)
+            found += [("--signal", f"B:USR1@{warning}"), ("--requeue", None), ("--open-mode", "append")]
+        return found + [batch.parse(option) for option in self.sbatch]
+
+    def _command(self, program: list[str] | None) -> list[list[str]]:
+        """Without a count of GPUs, so that the job takes whatever nodes it has after a requeue."""
+        given = [
+            ("--memory", self.memory),
+            ("--layout", self.layout),
+            *(("--set", override) for override in self.overrides),
+            ("--steps", self.steps),
+            ("--out", self.out),
+            ("--transport", self.transport != "auto" and self.transport),
+            ("--min-devices", self.min_devices),
+        ]
+        options = [[option, str(value)] for option, value in given if value]
+        return [[*PYTHON, "mgpu", "launch"], *options, ["--", *(program or [self.recipe])]]
+
+    def submit(self, dry_run: bool) -> None:
+        options = Options(self.recipe, self.gpus, self.cpus, self.memory, self.layout, self.overrides)
+        program = script.program(self.recipe, self.words)
+        if not program:  # A mistake should show now, not after hours in the queue.
+            options.load()
+        if self.memory:
+            parse_size(self.memory)
+        run = run_folder(program[0] if program else self.recipe, self.out).path
+        hidden = ["export CUDA_VISIBLE_DEVICES="] * bool(self.cpus)
+        directives = self._directives(run.name, resumes=not program)
+        text = batch.script(directives, Path.cwd(), [*self.setup, *hidden], self._command(program))
+        if dry_run:
+            sys.stdout.write(text)
+            return
+        job = slurm.ask("sbatch", "--parsable", text=text).strip().partition(";")[0]
+        print(job)
+        copy = unused(run.with_name(f"{run.name}.sbatch"))
+        copy.write_text(text)
+        say(f"Submitted job {job}. Its script is {copy}, and its run folder {run}.")
+
+
+def _seconds(limit: str | None) -> int:
+    """Of a limit that is given in minutes, and so may be short. Otherwise 0."""
+    short = re.fullmatch(r"(?:0+:(?=\d+:))?(\d+)(?::(\d+))?", limit or "")
+    return 60 * int(short[1]) + int(short[2] or 0) if short else 0
