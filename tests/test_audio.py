@@ -7,7 +7,9 @@ from mgpu.data.prepared import prepare
 from mgpu.data.sources import Skipped, files_in
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
+from mgpu.files import digest
 from mgpu.models.wavenet import sample, waves
+from mgpu.models.wavenet.task import Fragments
 from mgpu.recipe.load import find, load
 
 
@@ -85,6 +87,22 @@ def test_files_are_found_in_order_without_hidden_ones(tmp_path):
         files_in(root / "absent", [".mid"])
 
 
+def test_linked_folders_are_followed_once(tmp_path):
+    for name in ("data/own/a.wav", "disk/b.wav"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    links = {
+        "data/far": "disk",
+        "data/far too": "disk",
+        "data/again": "data/own",
+        "data/up": "",
+        "disk/back": "data",
+    }
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(tmp_path / target)
+    assert files_in(tmp_path / "data", [".wav"]) == [tmp_path / "data/far/b.wav", tmp_path / "data/own/a.wav"]
+
+
 def test_everything_skipped_is_counted_and_a_few_are_named():
     skipped = Skipped()
     assert str(skipped) == ""
@@ -110,17 +128,37 @@ def test_a_sample_lies_between_its_restored_bin_and_the_next(bins, ulaw):
     assert (waves.restore(ids + 1, bins, ulaw) >= samples - 1e-6).all()
 
 
-def test_unusable_recordings_are_skipped_and_named(tmp_path):
+def test_unusable_recordings_are_skipped_and_named(tmp_path, tmp_path_factory):
     for name, length in (("a.wav", 70_000), ("b.wav", 100), ("d.flac", 101)):
         soundfile.write(tmp_path / name, tone(8000, 9)[:length], 8000)
     (tmp_path / "c.wav").touch()
-    note = waves.store(tmp_path, "train", tmp_path, 8000, 256, True, 100)
-    assert note == f"2 files, 9 s (skipped 1 too short: {tmp_path}/b.wav; 1 unreadable: {tmp_path}/c.wav)"
-    assert np.load(tmp_path / "train.lengths.npy").tolist() == [70_000, 101]
+    (tmp_path / "e.mp3").touch()
+    soundfile.write(tmp_path / "late fault.wav", np.append(np.zeros(300_000), np.nan), 8000, "FLOAT")
+    soundfile.write(tmp_path / "long.wav", np.zeros(12 * 3600 + 1), 1)
+    out = tmp_path_factory.mktemp("stored")
+    assert waves.store(out, "train", tmp_path, 8000, 256, True, 100).replace(f"{tmp_path}/", "") == (
+        "2 files, 9 s (skipped 1 not .wav or .flac: e.mp3; 1 too short: b.wav; "
+        "2 unreadable: c.wav, late fault.wav; 1 over 12 hours: long.wav)"
+    )
+    with pytest.raises(InputError, match=r"long\.wav lasts over 12 hours"):
+        audio.read(tmp_path / "long.wav", 8000)
+    # Runs that were started earlier hold this very hash.
+    assert (out / "train.digest").read_text() == digest(*files_in(tmp_path, audio.SUFFIXES))
+    assert np.load(out / "train.lengths.npy").tolist() == [70_000, 101]
     samples = np.concatenate([soundfile.read(tmp_path / name)[0] for name in ("a.wav", "d.flac")])
-    assert np.array_equal(map_ids(tmp_path / "train.ids"), waves.quantise(samples, 256, True))
+    assert np.array_equal(map_ids(out / "train.ids"), waves.quantise(samples, 256, True))
     with pytest.raises(InputError, match=r"no readable audio .* 3 too short"):
-        waves.store(tmp_path, "valid", tmp_path, 8000, 256, True, 70_000)
+        waves.store(out, "valid", tmp_path, 8000, 256, True, 70_000)
+
+
+@pytest.mark.parametrize("stride", [1, 4, 5, 30])
+def test_fragments_start_a_stride_apart_and_never_span_files(tmp_path, stride):
+    np.save(tmp_path / "a.lengths.npy", [20, 6, 11])
+    np.arange(37, dtype=np.int32).tofile(tmp_path / "a.ids")
+    fragments = Fragments(tmp_path, "a", 5, stride, 5)
+    count = len(fragments.lengths)
+    starts = fragments.collate(np.arange(count), count, [5])["samples"][0]
+    assert starts.tolist() == [*range(0, 15, stride), 20, *range(26, 32, stride)]
 
 
 def test_the_sample_tunes(tmp_path):

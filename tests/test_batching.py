@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mgpu.data.order import scramble, training_batches
+from mgpu.data import order as ordering
+from mgpu.data.order import scramble, steps_per_epoch, training_batches
+from mgpu.engine.feed import Feed
 from mgpu.engine.layout import Layout
 from mgpu.engine.rate import learning_rate
 from mgpu.engine.split import Splitter, bucket, chunk_size
@@ -82,6 +84,45 @@ def test_any_split_has_every_example_once_and_nothing_larger_than_planned(seed):
         assert (
             bucket(len(part)) * splitter.padded(lengths[part]).max(axis=0) <= splitter.worst_rows * 51
         ).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shuffling_in_piles_gives_the_order_of_one_sort(seed, monkeypatch):
+    chance = np.random.default_rng(seed)
+    count, batch_size, pile = (int(chance.integers(1, high)) for high in (900, 40, 8 if seed % 2 else 400))
+    monkeypatch.setattr(ordering, "_PILE", pile)
+    data = SimpleNamespace(lengths=np.ones((count, 1)), sort_window=chance.integers(1, 5), order="shuffled")
+    steps = steps_per_epoch(data, batch_size)
+    expected = np.concatenate([np.argsort(scramble(np.arange(count), seed, epoch)) for epoch in (3, 4)])
+    done = int(chance.integers(steps))
+    batches = take(training_batches(data, batch_size, seed, 3 * steps + done), 2 * steps - done)
+    assert np.array_equal(np.concatenate(batches), expected[done * batch_size :])
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_the_ranks_are_fed_every_token_of_an_epoch_once_under_any_layout(seed):
+    chance = np.random.default_rng(seed)
+    copies, vocab, stages, micros, batch_size, count, window = (
+        int(chance.integers(1, high)) for high in (4, 3, 3, 5, 30, 70, 4)
+    )
+    data = examples(count, window, ["shuffled", "shortest first", "streams"][seed % 3])
+    own = np.arange(51)[:, None] < data.lengths[:, 1]
+    tokens = np.where(own, np.arange(own.size).reshape(own.shape), -1)  # Each is different.
+
+    def collate(indices, rows, lengths):
+        padding = ((0, 0), (0, rows - len(indices)))
+        return {"tokens": np.pad(tokens[: lengths[1], indices], padding, constant_values=-1)}
+
+    data.collate, layout = collate, Layout(copies * vocab, stages, vocab, micros)
+    splitter = Splitter(layout, batch_size, (51, 51), bool(chance.integers(2)), bool(chance.integers(2)))
+    steps, fed = steps_per_epoch(data, batch_size), []
+    for step, indices in enumerate(itertools.islice(training_batches(data, batch_size, seed, 0), steps), 1):
+        for rank in layout.holders((stages - 1,), None):
+            place = layout.vocab_group(rank).index(rank)
+            batch = Feed(splitter, rank, seed).batch(data, indices, step)
+            fed += [micro[place]["tokens"].ravel() for micro in batch.micros]
+    fed = np.concatenate(fed)
+    assert np.array_equal(np.sort(fed[fed >= 0]), tokens[own])
 
 
 def test_the_split_is_by_cost_not_by_count():

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import random
 import re
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import pytest
 
 from helpers import TESTS, mgpu, write_corpus
 from mgpu.cli.options import layout_overrides
+from mgpu.engine.layout import Layout
 from mgpu.errors import InputError
 from mgpu.recipe.load import SHIPPED, find, load, to_yaml
 from mgpu.units import parse_size
@@ -100,20 +103,71 @@ def test_a_bundled_model_imports_from_no_folder(tmp_path):
         ("extends: demo\ndata: {train: one.txt}", r"\[SOURCE, TARGET\]"),
         ("", "YAML mapping"),
         ("a: [", "not valid YAML"),
+        ("extends: demo\n# café", "line 2 is not UTF-8"),
+        ("extends: demo\ntrain: {init_from: 2024-13-01}", "month must be .* Quote it"),
+        ("extends: demo\ntrain: {init_from: 2024}", "Put quotes around"),
+        ("extends: [demo, lstm_lm]", "should name one recipe"),
+        ("extends: lstm_lm\ndata: {train: /dev/null}", "is a pipe or a device"),
+        ("#" * (1 << 20) + "\n", "over 1 MiB"),
+        ("a: " + "[" * 9999, "nested over 20 levels"),
+        ("a: &a [*a]", "limit of 10,000"),
+        (
+            "a: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)),
+            "line 13 passes",
+        ),
+        (f"a: &a {'x' * 9999}\nb: [{'*a, ' * 200}]", "line 2 passes"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_mistakes_are_named(tmp_path, text, message):
-    (tmp_path / "recipe.yaml").write_text(text)
+    (tmp_path / "recipe.yaml").write_text(text, encoding="latin-1")
     with pytest.raises(InputError, match=message):
         load(tmp_path / "recipe.yaml")
 
 
+def test_aliases_work_and_a_chain_of_bases_is_bounded(tmp_path):
+    (tmp_path / "1.yaml").write_text("extends: demo\nmodel: {state_size: &wide 1e2, embedding_size: *wide}")
+    for number in range(2, 22):
+        (tmp_path / f"{number}.yaml").write_text(f"extends: {number - 1}.yaml")
+    assert load(tmp_path / "20.yaml").model.embedding_size == 100
+    with pytest.raises(InputError, match=r"21\.yaml extends a chain of over 20"):
+        load(tmp_path / "21.yaml")
+
+
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("11GiB", 11 << 30), ("11G", 11 << 30), ("11 GB", 11 * 10**9), ("1.5gib", 3 << 29), ("64m", 64 << 20)],
+    [
+        ("11GiB", 11 << 30),
+        ("11G", 11 << 30),
+        ("11Gi", 11 << 30),
+        ("33554432", 32 << 20),
+        ("11 GB", 11 * 10**9),
+        ("1.5gib", 3 << 29),
+        ("64m", 64 << 20),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["11", "11,5G", "2G,4G", "11 GB each", "G", "-1G", "9" * 400])
+def test_bad_sizes(text):
+    with pytest.raises(InputError, match="like 11GiB"):
+        parse_size(text)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_layout_means_the_same_however_it_is_typed_and_a_slip_is_refused_or_harmless(seed):
+    chance, keys = random.Random(seed), ["data", "stages", "vocab", "microbatches"]
+    pins = {key: chance.randint(1, 64) for key in chance.sample(keys, chance.randint(1, 4))}
+    parts = [part for key, value in pins.items() for part in (key, "=", str(value), ",")]
+    text = "".join(part + " " * chance.randrange(2) for part in parts[: chance.choice([-1, None])])
+    assert load(find("demo"), layout_overrides(text)).parallel.model_dump(exclude_none=True) == pins
+    assert set(layout_overrides(text)) <= set(layout_overrides(str(Layout(**pins))))
+    for place in range(len(text) + 1):
+        for slip in "=,;.-x²":
+            with contextlib.suppress(InputError):
+                assert layout_overrides(text[:place] + slip + text[place:]) == layout_overrides(text)
 
 
 @pytest.mark.parametrize("text", ["data=2,data=2", "data", "data=0", "data=x", "stage=2"])

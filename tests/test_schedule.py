@@ -11,6 +11,8 @@ from mgpu.engine.layout import Cost
 from mgpu.engine.schedule import duration, forward_only, programs, timeline
 
 CASES = list(itertools.product([1, 2, 3, 5], [1, 2, 3, 8], [False, True]))
+_CHANCE = random.Random(0)
+CASES += [(_CHANCE.randint(2, 8), _CHANCE.randint(1, 20), _CHANCE.random() < 0.5) for _ in range(12)]
 cases = pytest.mark.parametrize(("stages", "micros", "along_time"), CASES)
 
 

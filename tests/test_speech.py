@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import lzma
 from collections import defaultdict
 from unicodedata import normalize
 
@@ -42,7 +43,7 @@ def test_features_equal_the_librarys(length):
 
 
 def test_features_of_real_speech_equal_the_librarys(real_data):
-    listed = clips([real_data / "ljspeech/dev.csv"])
+    listed = list(clips([real_data / "ljspeech/dev.csv"]))
     assert len(listed) == 4
     for clip in listed:
         expected = library_features(soundfile.read(clip.audio, dtype="int16")[0])
@@ -114,6 +115,10 @@ def test_an_alphabet_saved_any_way(tmp_path, content):
     assert alphabet.decode([2, 0, 1, 3]) == "é a#"
 
 
+def test_white_space_that_an_alphabet_lacks_is_a_space():
+    assert Alphabet(" a\t").encode("a\xa0a\ta") == [1, 0, 1, 2, 1]
+
+
 def test_an_alphabet_may_list_accents_apart():
     assert Alphabet("e\u0301").encode("ée") == [0, 1, 0]
     assert Alphabet("e\u0301").decode([0, 1, 0]) == "ée"
@@ -137,9 +142,11 @@ VARIANTS = {
     "semicolons.csv": CSV.replace(",", ";"),
     "tabs.tsv": CSV.replace(",", "\t"),
     "spaced.csv": CSV.replace(",", " , "),
-    "joined.csv": CSV.replace("sub/", CSV.splitlines()[0] + "\nsub/"),
+    "joined.csv": CSV.replace("sub/", f"\ufeff{CSV.splitlines()[0]}\nsub/"),
+    "titled.csv": "sep=;\nClips, by date\n\n" + CSV.replace(",", ";").replace("wav_filename", "WAV filename"),
     "columns.csv": 'Transcript,Note,WAV_FILENAME\n"café null","a, b; c",é.wav\nnan,,sub/b.wav,\n',
     "packed.csv.gz": gzip.compress(CSV.encode()),
+    "packed.csv.XZ": lzma.compress(CSV.encode()),
 }
 
 
@@ -156,18 +163,20 @@ def test_a_csv_saved_any_way(tmp_path, name):
     [
         ("", "header"),
         (CSV.partition("\n")[2], "line 1 .*header"),
+        ("a.wav,1,yes\n" + CSV, "line 1 .*header"),
+        ('wav_filename,transcript\na.wav,"yes\nno"\n', r"line 2 has '\\n'"),
         (CSV.replace("wav_filesize", "transcript"), "line 1 .*each once"),
         (CSV + "\nc.wav,3,yes, no\n", "line 5 has 4 fields"),
         (CSV + "c.wav,yes\n", "line 4 has 2 fields"),
         (CSV + ",3,yes\n", "line 4 has no wav_filename"),
         (CSV.replace("café", '"café'), "line 2 is not CSV"),
         (CSV.encode("latin-1"), "line 2 is not UTF-8"),
-        (CSV, r"line 2 has 'é' \(U\+00E9\), which is not in the alphabet"),
+        (CSV.replace("é ", "è "), r"line 2 has 'è' \(U\+00E8\), which is not in the alphabet"),
     ],
 )
 def test_a_bad_csv_is_refused_by_line(tmp_path, content, message):
     with pytest.raises(InputError, match=f"bad.csv.*{message}"):
-        corpus.store(tmp_path, "train", [saved(tmp_path / "bad.csv", content)], Alphabet.DEFAULT, 1)
+        corpus.store(tmp_path, "train", [saved(tmp_path / "bad.csv", content)], Alphabet(" acefnlsuyé"), 1)
 
 
 def test_unusable_clips_are_skipped_and_named(tmp_path):
@@ -192,7 +201,7 @@ def test_unusable_clips_are_skipped_and_named(tmp_path):
 
 def test_the_sample_clips(tmp_path):
     files = sample.write(tmp_path)
-    listed = clips([*files["train"], *files["valid"]])
+    listed = list(clips([*files["train"], *files["valid"]]))
     assert len({clip.transcript for clip in listed}) == 96 + 16
     assert all(1 <= audio.seconds(clip.audio) <= 2.5 for clip in listed)
     assert corpus.store(tmp_path, "train", files["train"], Alphabet.DEFAULT, 3).startswith("96 clips")

@@ -1,12 +1,16 @@
 import gzip
 import json
+import lzma
+import random
 
 import numpy as np
 import pytest
 
+from mgpu.data import lines
 from mgpu.data.prepared import prepare
 from mgpu.data.text import Dictionary
 from mgpu.errors import InputError
+from mgpu.models.nematus import corpus as pairs
 from mgpu.recipe.load import find, load
 
 SOURCE, TARGET = "a b a\n\nc é\nb b b b b\n", "x y\nlost\nz\nlost\n"
@@ -40,7 +44,9 @@ def test_empty_and_long_pairs_are_skipped_and_the_rest_is_padded(tmp_path):
         ("marked", ("\ufeff" + SOURCE.replace("\n", "\r\n")).encode()),
         ("unended", SOURCE.rstrip().encode()),
         ("odd spaces", SOURCE.replace("a b a", " a\u2028b\r\ta ").encode()),
+        ("blank lines at the end", f"{SOURCE}\n \n".encode()),
         ("source.gz", gzip.compress(SOURCE.encode())),
+        ("source.xz", lzma.compress(SOURCE.encode())),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -53,9 +59,69 @@ def test_a_truncated_gzip_file_is_refused(tmp_path):
         prepared(*corpus(tmp_path, gzip.compress(SOURCE.encode())[:-9], "source.gz"))
 
 
-def test_text_in_another_encoding_is_refused_by_line(tmp_path):
-    with pytest.raises(InputError, match="line 3 is not UTF-8"):
-        prepared(*corpus(tmp_path, SOURCE.encode("latin-1")))
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (SOURCE.encode("latin-1"), "line 3 is not UTF-8"),
+        (SOURCE.encode("utf-16"), "line 1 is not UTF-8"),
+        (SOURCE.replace("\n", "\r").encode(), "carriage returns alone"),
+        (b"a\n" + b"b" * 1_000_001, "line 2 has .*over 1,000,000 characters"),
+    ],
+    ids=["latin-1", "utf-16", "old mac", "long"],
+)
+@pytest.mark.parametrize("read", [lines.sentences, lines.prose])
+def test_text_that_cannot_be_read_is_refused_by_line(tmp_path, content, message, read):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(InputError, match=f"text.*{message}"):
+        list(read(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("a\n\nb\nc\nd\n", "has 5 lines .* has 4. Line 2 is blank"), ("a\nb\nd\n\n\n", "has 5 lines .* has 4")],
+)
+def test_blank_lines_never_hide_a_slip(tmp_path, source, message):
+    with pytest.raises(InputError, match=message):
+        prepared(*corpus(tmp_path, source.encode()))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_prose_has_the_same_words_and_line_ends_wherever_it_is_cut(tmp_path, monkeypatch, seed):
+    chance = random.Random(seed)
+    text = "".join(f"{'é' * chance.randrange(3)}{chance.choice([*'    ', chr(10)])}" for _ in range(80)) + "z"
+    (tmp_path / "text").write_text(text, encoding="utf-8")
+    monkeypatch.setattr(lines, "LONGEST", chance.randrange(2, 12))
+    found = [word for tokens, ended in lines.prose(tmp_path / "text") for word in tokens + ["."] * ended]
+    assert found == [word for line in text.split("\n") if line.strip() for word in [*line.split(), "."]]
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 4])
+def test_pairs_are_stored_alike_in_chunks_of_any_size(tmp_path, monkeypatch, chunk):
+    whole = prepared(*corpus(tmp_path))[0]
+    monkeypatch.setenv("MGPU_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(pairs, "_CHUNK", chunk)
+    assert prepared(*corpus(tmp_path))[0].digest == whole.digest
+    # Runs that were started earlier hold a hash of what np.save writes.
+    np.save(tmp_path / "starts.npy", [[0, 0], [5, 5]])
+    assert (whole.folder / "train.starts.npy").read_bytes() == (tmp_path / "starts.npy").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"eos": 0, "a": 2, "a": 3}', "has 'a' twice"),
+        ('{"eos": 0, "a": "2"}', "gives 'a' the id '2'"),
+        ('{"the": 0, "a": 1}', "gives 'the' the id 0, which ends a sentence"),
+        ('{"eos": 0,\n}', "is not JSON.*line 2"),
+        ("[" * 9999, "is not JSON"),
+        ('["eos"]', "should be one JSON object"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_dictionary_is_refused(tmp_path, text, message):
+    (path := tmp_path / "words.json").write_text(text)
+    with pytest.raises(InputError, match=f"words.json {message}"):
+        prepared(*corpus(tmp_path), f"data.dictionaries=[{path}, {path}]")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import io
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mgpu.errors import InputError
 from mgpu.models.musicvae import corpus, sample
@@ -45,7 +47,9 @@ def trio(bars, *extra, tempos=(), metres=()):
 
 
 def record(data):
-    return struct.pack("<QI", len(data), 0) + data + bytes(4)
+    file = io.BytesIO()
+    RecordWriter(file).write(data)
+    return file.getvalue()
 
 
 def test_notes_and_windows_are_as_many_as_magentas(music, pieces):
@@ -72,7 +76,9 @@ def test_a_folder_read_by_two_processes_and_its_tfrecord_give_the_same_choice(mu
     monkeypatch.setattr(corpus, "_BYTES_PER_WORKER", 1)
     chosen, note = stored(music / "eval", tmp_path, 5, spread=True)
     assert note == "35 windows from 7 pieces"
-    assert np.array_equal(chosen, stored(music / "eval.tfrecord", tmp_path, 5, spread=True)[0])
+    (tmp_path / "eval.gz").write_bytes(gzip.compress((music / "eval.tfrecord").read_bytes(), 1))
+    for records in (music / "eval.tfrecord", tmp_path / "eval.gz"):
+        assert np.array_equal(chosen, stored(records, tmp_path, 5, spread=True)[0])
 
 
 def test_music_without_a_trio_is_refused(music, tmp_path):
@@ -138,7 +144,7 @@ def test_files_are_found_at_any_depth_unless_hidden(tmp_path):
         corpus.files(tmp_path)
 
 
-def test_corrupt_midi_files_are_skipped_and_named(tmp_path):
+def test_corrupt_midi_files_are_skipped_and_named(tmp_path, tmp_path_factory):
     write_midi(tune(), tmp_path / "good.mid")
     write_midi(tune(8), tmp_path / "short.mid")
     whole = (tmp_path / "good.mid").read_bytes()
@@ -147,10 +153,19 @@ def test_corrupt_midi_files_are_skipped_and_named(tmp_path):
         (tmp_path / f"{number}.mid").write_bytes(content)
         with pytest.raises(InputError, match=rf"{number}\.mid cannot be read as MIDI: \w"):
             read_midi(tmp_path / f"{number}.mid")
-    assert stored(tmp_path, tmp_path)[1] == (
-        "1 window from 1 piece "
-        "(skipped 6 unreadable: 0.mid, 1.mid, 2.mid, 3.mid, 4.mid, ...; 1 without a trio: short.mid)"
+    (tmp_path / "link.mid").symlink_to("nowhere")
+    (tmp_path / "huge.mid").write_bytes(whole + bytes(4 << 20))
+    assert stored(tmp_path, tmp_path_factory.mktemp("stored"))[1] == (
+        "1 window from 1 piece (skipped 7 unreadable: 0.mid, 1.mid, 2.mid, 3.mid, 4.mid, ...; "
+        "1 too large: huge.mid; 1 without a trio: short.mid)"
     )
+
+
+def test_a_piece_with_too_many_trios_is_refused_before_they_are_made():
+    roles = [(60, 0, False), (40, 33, False), (36, 0, True)] * 40
+    crowd = [(pitch, 0, 80, number, *rest) for number, (pitch, *rest) in enumerate(roles, 3)]
+    with pytest.raises(InputError, match="over 1,000,000 windows"):
+        windows(trio(40, *crowd))
 
 
 NO_NOTES = record(b"\x20\x60")
@@ -159,6 +174,8 @@ FOREIGN = {
     "cut in the checksum": NO_NOTES[:-1],
     "text": b"These are not records.",
     "compressed": gzip.compress(NO_NOTES),
+    "a changed bit": NO_NOTES.replace(b"\x20\x60", b"\x20\x61"),
+    "a changed length": b"\x00" + NO_NOTES[1:],
     "tf.Example": record(b"\x0a\x00"),
     "no protobuf": record(b"\xff\xff"),
     "tempo of NaN": record(b"\x3a\x09\x11" + struct.pack("<d", np.nan)),

@@ -2,8 +2,6 @@
 
 import re
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from mgpu.errors import InputError
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -11,10 +9,9 @@ MIB, GIB = 1 << 20, 1 << 30
 
 def parse_size(text: str) -> int:
     """`11GiB` and `11G` are binary, as in Slurm and Docker. `11 GB` is decimal."""
-    try:
-        size = TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)([kmgt])$", r"\1iB", text.strip()))
-    except ValidationError:
-        size = ByteSize(0)
+    size = 0.0
+    if match := re.fullmatch(r"(\d{0,20}\.?\d{1,20})\s*(?:b?|([kmgt])(i?b?))", text.strip().lower()):
+        size = float(match[1]) * (1000 if match[3] == "b" else 1024) ** " kmgt".index(match[2] or " ")
     if size < 16 * MIB:
         raise InputError(f"{text!r} is not a memory size of at least 16MiB. Write it like 11GiB or 1500MiB.")
     return int(size)

@@ -16,7 +16,7 @@ GUIDE = "Keys that are commented out show their default. Paths are relative to t
 
 def init(source: str, out: Path) -> None:
     path = find(source)
-    if path.suffix in (".yaml", ".yml"):
+    if path.suffix.lower() in (".yaml", ".yml"):
         recipe, notes = load(path), list[str]()
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
         header = [line[1:].strip() for line in itertools.takewhile(lambda line: line[:1] == "#", lines)]

@@ -14,6 +14,8 @@ import soxr
 from mgpu.errors import InputError
 
 SUFFIXES = (".wav", ".flac")
+LONGEST = 12 * 3600
+"""Seconds in a file."""
 _BLOCK = 1 << 18
 _UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a wav file to a pipe cannot know its size, and declares at least this."""
@@ -21,7 +23,7 @@ _UNKNOWN_SIZE = 0x7FFF0000
 
 @contextmanager
 def _open(path: Path) -> Iterator[soundfile.SoundFile]:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise InputError(f"There is no audio file {path}.")
     try:
         with soundfile.SoundFile(os.fsencode(path)) as file:
@@ -40,20 +42,24 @@ def seconds(path: Path) -> float:
         return file.frames / file.samplerate
 
 
-def read(path: Path, rate: int) -> np.ndarray:
-    """The mean of the channels at `rate`, in float32."""
-    parts = []
+def blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
+    """The mean of the channels at `rate`, in float32, a few seconds at a time."""
     with _open(path) as file:
-        # In blocks, since a long recording is many times larger before it is mixed and resampled.
-        resampler = soxr.ResampleStream(file.samplerate, rate, 1)
-        while len(block := file.read(_BLOCK, "float32", always_2d=True)):
+        if file.frames > LONGEST * file.samplerate:
+            raise InputError(f"{path} lasts over {LONGEST // 3600} hours. Cut it into several files.")
+        resampler, size = soxr.ResampleStream(file.samplerate, rate, 1), min(_BLOCK, 60 * file.samplerate)
+        while len(block := file.read(size, "float32", always_2d=True)):
             if not np.isfinite(block).all():
                 raise InputError(f"{path} holds samples that are not finite numbers. Export it again.")
-            parts.append(resampler.resample_chunk(block.mean(axis=1)))
-        samples = np.concatenate([*parts, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])
-    if not len(samples):
+            yield resampler.resample_chunk(block.mean(axis=1)).clip(-1, 1)  # Resampling overshoots.
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True).clip(-1, 1)
+
+
+def read(path: Path, rate: int) -> np.ndarray:
+    """All of the `blocks`."""
+    if not len(samples := np.concatenate([*blocks(path, rate)])):
         raise InputError(f"{path} holds no samples.")
-    return samples.clip(-1, 1, out=samples)  # Resampling overshoots.
+    return samples
 
 
 def write(path: Path, samples: np.ndarray, rate: int) -> None:

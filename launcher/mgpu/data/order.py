@@ -1,11 +1,13 @@
 """Which examples make up each step, and their random keys: pure functions of the seed and the step."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from mgpu.model import Examples
+
+_PILE = 1 << 16
 
 
 def scramble(values: np.ndarray, *keys: int) -> np.ndarray:
@@ -34,27 +36,58 @@ def steps_per_epoch(examples: Examples, batch_size: int) -> int:
 def training_batches(examples: Examples, batch_size: int, seed: int, done: int) -> Iterator[np.ndarray]:
     """The batches that follow the first `done` steps, without end."""
     first, skip = divmod(done, steps_per_epoch(examples, batch_size))
-    if examples.order != "shuffled":
-        yield from itertools.islice(itertools.cycle(fixed_batches(examples, batch_size)), skip, None)
-    window = batch_size * examples.sort_window
     for epoch in itertools.count(first):
-        order = np.argsort(scramble(np.arange(len(examples.lengths)), seed, epoch))
-        windows, batches = divmod(skip, examples.sort_window)
-        for start in range(windows * window, len(order), window):
-            yield from _sorted_batches(examples, order[start : start + window], batch_size)[batches:]
-            batches = 0
+        if examples.order == "shuffled":
+            past, skip = divmod(skip, examples.sort_window)
+            order = _shuffled(len(examples.lengths), seed, epoch)
+            windows = itertools.islice(_regrouped(order, batch_size * examples.sort_window), past, None)
+            batches = (batch for window in windows for batch in _sorted_batches(examples, window, batch_size))
+            yield from itertools.islice(batches, skip, None)
+        else:
+            yield from itertools.islice(_unshuffled(examples, batch_size), skip, None)
         skip = 0
 
 
 def fixed_batches(examples: Examples, batch_size: int) -> list[np.ndarray]:
     """Every example once, without shuffling."""
-    count = len(examples.lengths)
     if examples.order == "shuffled":
-        return _sorted_batches(examples, np.arange(count), batch_size)
-    if examples.order == "streams":  # The first rows are the longer ones, so the last batch is theirs.
-        starts = np.array([row[0] for row in np.array_split(np.arange(count), min(batch_size, count))])
-        return [starts[: count - done] + step for step, done in enumerate(range(0, count, batch_size))]
-    return np.split(np.argsort(examples.lengths[:, 0], kind="stable"), range(batch_size, count, batch_size))
+        return _sorted_batches(examples, np.arange(len(examples.lengths)), batch_size)
+    return list(_unshuffled(examples, batch_size))
+
+
+def _shuffled(count: int, *keys: int) -> Iterator[np.ndarray]:
+    """The numbers below `count` in the order of their hashes, a pile at a time.
+
+    Each rank does this every epoch. Sorting them all at once would take some 30 bytes an example, not 2.
+    """
+    piles, pile_of = min(count // _PILE + 1, 256), np.empty(count, np.uint8)
+    for start in range(0, count, _PILE):
+        top = scramble(np.arange(start, min(start + _PILE, count)), *keys) >> np.uint64(56)
+        pile_of[start : start + _PILE] = top * piles // 256
+    for pile in range(piles):
+        members = np.flatnonzero(pile_of == pile)
+        yield members[np.argsort(scramble(members, *keys))]
+
+
+def _regrouped(parts: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """The same numbers in groups of `size`. The last may be short."""
+    rest = np.zeros(0, np.intp)
+    for part in parts:
+        rest = np.concatenate([rest, part])
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest
+
+
+def _unshuffled(examples: Examples, batch_size: int) -> Iterator[np.ndarray]:
+    count = len(examples.lengths)
+    if examples.order == "shortest first":
+        return _regrouped([np.argsort(examples.lengths[:, 0], kind="stable")], batch_size)
+    rows, (each, longer) = np.arange(batch_size), divmod(count, batch_size)
+    starts = rows * each + np.minimum(rows, longer)  # The first rows are longer, so the last batch is theirs.
+    return (starts[: count - done] + step for step, done in enumerate(range(0, count, batch_size)))
 
 
 def _sorted_batches(examples: Examples, indices: np.ndarray, batch_size: int) -> list[np.ndarray]:

@@ -14,7 +14,7 @@ from mgpu.files import cache_path, digest
 from mgpu.model import Split, Task
 
 _SUMMARY = "prepared.txt"
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass(frozen=True)

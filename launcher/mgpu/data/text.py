@@ -1,72 +1,23 @@
-"""Tokenised text: reading it, its dictionaries, and storing its ids where ranks can map them."""
+"""Dictionaries of tokens, and storing ids where ranks can map them."""
 
-import bz2
 import functools
-import gzip
-import io
 import itertools
 import json
-import zlib
+import reprlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
+from mgpu.data.sources import opened
 from mgpu.errors import InputError
 
 END = 0
 """The id that ends a sentence, in both kinds of dictionary."""
-
-_STDIN = Path("/dev/stdin")
-_PACKERS: dict[str, Any] = {".gz": gzip, ".bz2": bz2}
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[IO[bytes]]:
-    packer = _PACKERS.get(path.suffix.lower())
-    with (packer or io).open(0 if path == _STDIN else path, "rb") as file:
-        try:
-            yield file
-        except (EOFError, OSError, zlib.error) as error:
-            if not packer:
-                raise
-            raise InputError(
-                f"{path} is not a whole {packer.__name__} file: {error}. Copy it again."
-            ) from None
-
-
-def count_lines(path: Path) -> int:
-    with _open(path) as file:
-        return sum(1 for _ in file)
-
-
-def sentences(path: Path) -> Iterator[list[str]]:
-    """The tokens of each line. Only a line feed ends a line, so parallel files stay aligned."""
-    with _open(path) as file:
-        for number, line in enumerate(file, 1):
-            try:
-                yield line.decode("utf-8-sig" if number == 1 else "utf-8").split()
-            except UnicodeDecodeError:
-                raise InputError(f"{path}, line {number} is not UTF-8. Save the file as UTF-8.") from None
-
-
-def given_sentences(paths: Sequence[Path]) -> Iterator[list[str]]:
-    """Those of the files, or of standard input if there are none."""
-    return itertools.chain.from_iterable(map(sentences, paths or [_STDIN]))
-
-
-def passages(path: Path) -> Iterator[str]:
-    """The text in pieces of bounded size, with every kind of line ending as a line feed."""
-    with _open(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
-        try:
-            yield from iter(lambda: text.read(1 << 20), "")
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8. Save the file as UTF-8.") from None
 
 
 @dataclass(frozen=True)
@@ -92,14 +43,24 @@ class Dictionary:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+            ids = dict(pairs)
+            for token, i in pairs:
+                if type(i) is not int or not 0 <= i < 2**31:
+                    raise InputError(
+                        f"The dictionary {path} gives {token!r} the id {reprlib.repr(i)}. "
+                        "An id is a whole number from 0."
+                    )
+                if ids[token] != i:
+                    raise InputError(f"The dictionary {path} has {token!r} twice. Remove one of its ids.")
+            return ids
+
         try:
-            with _open(path) as file:
-                ids = json.load(file)
-        except ValueError as error:
+            with opened(path) as file:
+                ids = json.load(file, object_pairs_hook=unique)
+        except (ValueError, RecursionError) as error:
             raise InputError(f"The dictionary {path} is not JSON: {error}.") from None
-        if not (
-            isinstance(ids, dict) and ids and all(type(i) is int and 0 <= i < 2**31 for i in ids.values())
-        ):
+        if not (isinstance(ids, dict) and ids):
             raise InputError(f"The dictionary {path} should be one JSON object from token to id.")
         return cls(ids)
 

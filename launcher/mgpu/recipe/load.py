@@ -1,7 +1,9 @@
 """Reading a recipe: its bases, the overrides, and the check of every key."""
 
 import io
+import os
 import pkgutil
+import reprlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,11 +11,12 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
 
 from mgpu.errors import InputError, near_miss
 from mgpu.model import Task
 from mgpu.recipe.settings import DataSettings, ModelSettings, Parallel, Settings, Train, Written, written_in
+from mgpu.recipe.syntax import DEEPEST, parse_yaml, read_settings
 
 SHIPPED = Path(__file__).with_name("shipped")
 BUNDLED = {
@@ -63,21 +66,12 @@ def overridden(sections: Sections, overrides: Sequence[str]) -> Recipe:
 def find(name: str, folder: Path = Path()) -> Path:
     """A recipe file relative to `folder`, or else the shipped recipe of that name."""
     shipped = {path.stem: path for path in SHIPPED.glob("*.yaml")}
-    if (folder / name).is_file():
-        return folder / name
+    if os.path.isfile(path := folder / os.path.expanduser(name)):
+        return path
     if name in shipped:
         return shipped[name]
     hint = near_miss(Path(name).stem, shipped)
-    raise InputError(f"There is no recipe file {folder / name} and no shipped recipe of that name. {hint}")
-
-
-def parse_yaml(text: str | bytes, origin: object) -> Any:
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{origin}{line} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+    raise InputError(f"There is no recipe file {path} and no shipped recipe of that name. {hint}")
 
 
 def to_yaml(sections: Sections) -> str:
@@ -120,7 +114,7 @@ def explain(error: ValidationError, *section: str) -> list[str]:
         key = ".".join([*section, *map(str, detail["loc"][:1])])
         if detail["type"] == "value_error":
             return f"{key}: {detail['ctx']['error']}."
-        return f"{key}: {detail['msg']}, but it is {detail['input']!r}."
+        return f"{key}: {detail['msg']}, but it is {reprlib.repr(detail['input'])}."
 
     return [*map(line, error.errors())]
 
@@ -184,11 +178,15 @@ def _declared(model: ModelSettings) -> dict[str, type[Settings]]:
 def _read(path: Path, children: tuple[Path, ...]) -> Sections:
     if path.resolve() in children:
         raise InputError(f"{path} extends itself. Remove one `extends` from the loop.")
-    content = parse_yaml(path.read_bytes(), path)
+    if len(children) > DEEPEST:
+        raise InputError(f"{children[0]} extends a chain of over {DEEPEST} recipes.")
+    content = parse_yaml(read_settings(path), path)
     if not isinstance(content, dict):
         raise InputError(f"{path} should be a YAML mapping with the sections {', '.join(SECTIONS)}.")
     base = content.pop("extends", None)
-    sections = _read(find(str(base), path.parent), (*children, path.resolve())) if base else {}
+    if not isinstance(base, str | None):
+        raise InputError(f"{path}: `extends` should name one recipe, not {reprlib.repr(base)}.")
+    sections = _read(find(base, path.parent), (*children, path.resolve())) if base else {}
     for section, values in content.items():
         if section not in SECTIONS:
             hint = near_miss(str(section), [*SECTIONS, "extends"])
@@ -202,7 +200,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> Sections:
 
 def _written(value: Any, folder: Path) -> Any:
     if isinstance(value, list):
-        return [_written(item, folder) if isinstance(item, str) else item for item in value]
+        return [_written(item, folder) for item in value]
+    if isinstance(value, dict):
+        return {key: _written(item, folder) for key, item in value.items()}
     if isinstance(value, str):
         value = Written(value)
         value.folder = folder

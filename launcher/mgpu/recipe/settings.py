@@ -23,16 +23,20 @@ def written_in(value: object) -> Path:
 
 def _path(value: Any) -> Path:
     if not isinstance(value, str | Path):
-        raise ValueError("should be a path")
+        raise ValueError("should be a path. Put quotes around one that reads as a number or a date")
     return (written_in(value) / os.path.expanduser(value)).absolute()
 
 
 def _existing(path: Path, info: ValidationInfo) -> Path:
-    if not path.exists() and info.context != STORED:
+    if info.context == STORED:
+        return path
+    if not path.exists():
         raise ValueError(
             f"there is no file {path}. Paths in a recipe are relative to that recipe, "
             "and paths in --set to the working directory"
         )
+    if not (path.is_file() or path.is_dir()):
+        raise ValueError(f"{path} is a pipe or a device, but is read more than once. Save it as a file")
     return path
 
 

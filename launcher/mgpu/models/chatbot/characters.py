@@ -8,19 +8,19 @@ from typing import Self
 
 import numpy as np
 
-from mgpu.data.sources import files_in
-from mgpu.data.text import passages
+from mgpu.data.lines import passages
+from mgpu.data.sources import Skipped, files_in
 
 _FILE = "characters.json"
 
 
-def files(source: Path) -> list[Path]:
-    return files_in(source, (".txt", ".bz2", ".txt.gz"))
+def files(source: Path, skipped: Skipped | None = None) -> list[Path]:
+    return files_in(source, (".txt", ".bz2", ".txt.gz", ".txt.xz"), skipped)
 
 
-def text(source: Path) -> Iterator[str]:
+def text(source: Path, skipped: Skipped | None = None) -> Iterator[str]:
     """All files as one stream, so that short ones are not lost. Each ends its last line."""
-    for path in files(source):
+    for path in files(source, skipped):
         passage = "\n"
         for passage in passages(path):
             yield passage

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from pydantic import ValidationError
 
-from mgpu.data.text import given_sentences
+from mgpu.data.lines import given_sentences
 from mgpu.inference.trained import LOSS, Trained, Values
 from mgpu.model import PADDING, Generator
 from mgpu.models.chatbot.characters import Characters

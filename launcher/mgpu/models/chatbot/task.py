@@ -1,14 +1,15 @@
 """The chatbot as a task: rows that each read their own stretch of one long text."""
 
-import pydoc_data.topics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from mgpu.data.sources import Skipped
 from mgpu.data.text import write_ids
 from mgpu.model import Examples, Generator, Network, Split, Task
 from mgpu.models.chatbot.characters import Characters, files, text
 from mgpu.models.chatbot.settings import Data, Generation, Model
+from mgpu.models.language import sample
 from mgpu.models.language.windows import Windows, check_length
 
 
@@ -23,23 +24,21 @@ class Chatbot(Task):
         self.model, self.data = model, data
 
     def preparation(self) -> Sequence[Any]:
-        train = files(self.data.train) if self.data.train else [Path(pydoc_data.topics.__file__)]
+        train = files(self.data.train) if self.data.train else [sample.SOURCE]
         return [*train, self.data.seq_length, *(files(self.data.valid) if self.data.valid else [])]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
-        paragraphs = dict.fromkeys("\n\n".join(pydoc_data.topics.topics.values()).split("\n\n"))
-        turns = [f"> {' '.join(paragraph.split())}\n" for paragraph in paragraphs if paragraph[:1].isalpha()]
-        for split, part in (("train", turns[len(turns) // 20 :]), ("valid", turns[: len(turns) // 20])):
-            (folder / split).write_text("".join(part), encoding="utf-8")
-        return {"train": folder / "train", "valid": folder / "valid"}
+        paragraphs = sample.paragraphs(sample.pages())
+        return sample.write(folder, [f"> {' '.join(one.split())}" for one in paragraphs if one[:1].isalpha()])
 
     def learn(self, folder: Path, files: Path) -> None:
         Characters.build(text(files)).write(folder)
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
-        count = write_ids(folder / f"{split}.ids", map(Characters.read(folder).encode, text(files))).sum()
+        encode, skipped = Characters.read(folder).encode, Skipped()
+        count = write_ids(folder / f"{split}.ids", map(encode, text(files, skipped))).sum()
         check_length(files, count, self.data.seq_length)
-        return f"{count:,} characters"
+        return f"{count:,} characters{skipped}"
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         path = folder / f"{split}.ids"

@@ -1,11 +1,10 @@
 """DeepSpeech's text files: the alphabet, and the CSVs that list clips."""
 
 import csv
-import gzip
-import io
+import itertools
 import os
+import re
 import string
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,22 +12,12 @@ from pathlib import Path
 from typing import ClassVar, Self
 from unicodedata import normalize
 
+from mgpu.data.lines import lines
 from mgpu.errors import InputError
 
 _COLUMNS = ("wav_filename", "transcript")
-
-
-def _lines(path: Path) -> list[str]:
-    """Whatever ends a line in the file is a line feed here."""
-    data = path.read_bytes()
-    try:
-        text = (gzip.decompress(data) if path.suffix == ".gz" else data).decode("utf-8-sig")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file: {error}. Copy it again.") from None
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {number} is not UTF-8. Save the file as UTF-8.") from None
-    return list(io.StringIO(text, newline=None))
+_PREAMBLE = 20
+"""Lines among which the header is sought."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +30,7 @@ class Alphabet:
     @classmethod
     def read(cls, path: Path) -> Self:
         numbers: dict[str, int] = {}
-        for number, line in enumerate(_lines(path), 1):
+        for number, line in enumerate(lines(path, None), 1):
             label = line[0] + line[1:].rstrip(" \t\n")  # The first is never stripped: the space is a label.
             if label[0] in "\n#" or (label == " " and label in numbers):
                 continue
@@ -61,6 +50,8 @@ class Alphabet:
     def encode(self, text: str, where: str = "The text") -> list[int]:
         ids = []
         for character in normalize("NFC", text):
+            if character not in self._ids and character.isspace() and character != "\n":
+                character = " "  # A line feed is more likely a stray quote that has swallowed rows.
             # Some alphabets list letters and accents apart.
             parts = character if character in self._ids else normalize("NFD", character)
             try:
@@ -87,16 +78,28 @@ class Clip:
     """The file and line that list it, for messages."""
 
 
-def clips(csvs: Sequence[Path]) -> list[Clip]:
-    return [clip for path in csvs for clip in _listed(path)]
+def clips(csvs: Sequence[Path]) -> Iterator[Clip]:
+    return itertools.chain.from_iterable(map(_listed, csvs))
+
+
+def _names(row: list[str]) -> list[str]:
+    return ["_".join(name.lower().split()) for name in row]
+
+
+def _header(path: Path, rows: Iterator[tuple[str, list[str]]]) -> list[str]:
+    """Passes over a title, but never over a clip."""
+    where = str(path)
+    for where, row in itertools.islice(rows, _PREAMBLE):  # noqa: B007
+        if all(_names(row).count(column) == 1 for column in _COLUMNS):
+            return row
+        if set(_COLUMNS) & set(_names(row)) or re.search(r"(?i)\.(wav|flac|mp3|ogg|opus)\b", " ".join(row)):
+            break
+    raise InputError(f"{where} should start the table with a header: wav_filename,transcript, each once.")
 
 
 def _listed(path: Path) -> Iterator[Clip]:
     rows = _rows(path)
-    where, header = next(rows, (str(path), []))
-    names = [name.lower() for name in header]
-    if any(names.count(column) != 1 for column in _COLUMNS):
-        raise InputError(f"{where} should start the table with a header: wav_filename,transcript, each once.")
+    names = _names(header := _header(path, rows))
     audio, transcript = map(names.index, _COLUMNS)
     width = max(i for i, name in enumerate(names, 1) if name)
     for where, row in rows:
@@ -114,10 +117,12 @@ def _listed(path: Path) -> Iterator[Clip]:
 
 def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
     """The rows that are not blank, each with the place where it starts."""
-    lines = _lines(path)
+    rest = (line.removeprefix("\ufeff") for line in lines(path, None))  # `cat` keeps each file's mark.
+    top = list(itertools.islice(rest, _PREAMBLE))
     # The header alone decides, since transcripts may be full of any separator.
-    header = next((line for line in lines if _COLUMNS[0] in line.lower()), "")
-    reader = csv.reader(lines, delimiter=max(",;\t|", key=header.count), skipinitialspace=True, strict=True)
+    header = next((line for line in top if _COLUMNS[0] in line.lower().replace(" ", "_")), "")
+    separator = max(",;\t|", key=header.count)
+    reader = csv.reader(itertools.chain(top, rest), delimiter=separator, skipinitialspace=True, strict=True)
     number = 1
     try:
         for row in reader:

@@ -1,15 +1,14 @@
 """DeepSpeech as a task: clips' features and transcripts."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from mgpu.data.sources import stamp
 from mgpu.data.text import map_ids, padded_rows
-from mgpu.files import digest, stamp
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.deepspeech import corpus, features, sample
 from mgpu.models.deepspeech.manifest import Alphabet, clips
@@ -71,10 +70,7 @@ class DeepSpeech(Task):
         )
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
-        note = corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
-        sounds = filter(os.path.isfile, (clip.audio for clip in clips(files)))
-        (folder / f"{split}.digest").write_text(digest(*sounds))
-        return note
+        return corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         return Clips(folder, split, self.data.order) if (folder / f"{split}.ids").exists() else None

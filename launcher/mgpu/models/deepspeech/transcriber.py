@@ -1,6 +1,5 @@
 """Transcribing audio, and scoring the transcripts."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.data import audio
+from mgpu.data.lines import prose
 from mgpu.data.order import fixed_batches
 from mgpu.data.sources import files_in
-from mgpu.data.text import sentences
 from mgpu.errors import InputError
 from mgpu.inference.trained import Trained
 from mgpu.model import PADDING, Examples, Generator, Scored
@@ -20,6 +19,8 @@ from mgpu.models.deepspeech.manifest import Alphabet, clips
 from mgpu.models.deepspeech.settings import Decoding
 
 _ROWS = 16
+_LONGEST = 1800
+"""Seconds in a clip to transcribe."""
 
 
 class Transcriber(Generator):
@@ -33,7 +34,7 @@ class Transcriber(Generator):
     def _lexicon(self, path: Path | None) -> decode.Lexicon | None:
         if path is None:
             return None
-        words, known = set(itertools.chain.from_iterable(sentences(path))), self._alphabet.characters
+        words, known = {word for tokens, _ in prose(path) for word in tokens}, self._alphabet.characters
         if not words:
             raise InputError(f"{path} holds no words.")
         spelt = (self._alphabet.encode(word, f"The word {word!r} in {path}") for word in sorted(words))
@@ -56,8 +57,11 @@ class Transcriber(Generator):
         paths: list[Path] = []
         lexicon = self._lexicon(options.words)
         for source in inputs:
-            listed = source.suffix.lower() == ".csv"
+            listed = {".csv", ".tsv"} & set(Path(source.name.lower()).suffixes[-2:])
             paths += [clip.audio for clip in clips([source])] if listed else files_in(source, audio.SUFFIXES)
+        for path in paths:
+            if audio.seconds(path) > _LONGEST:
+                raise InputError(f"{path} lasts over {_LONGEST // 60} minutes. Cut it into shorter clips.")
         for start in range(0, len(paths), _ROWS):
             heard = [features.of_file(path) for path in paths[start : start + _ROWS]]
             yield from (f"{line}\n" for line in self._transcribe(heard, options.beam_width, lexicon))

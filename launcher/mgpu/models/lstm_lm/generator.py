@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mgpu.data.text import END, Dictionary, given_sentences
+from mgpu.data.lines import given_sentences
+from mgpu.data.text import END, Dictionary
 from mgpu.inference.trained import Trained
 from mgpu.model import Generator
 from mgpu.models.language.network import Predictor

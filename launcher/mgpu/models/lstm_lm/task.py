@@ -1,13 +1,14 @@
 """The language model as a task: one stream of words, cut into windows."""
 
-import pydoc_data.topics
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mgpu.data.text import Dictionary, sentences, write_ids
+from mgpu.data.lines import prose
+from mgpu.data.text import Dictionary, write_ids
 from mgpu.model import Examples, Generator, Network, Split, Task
+from mgpu.models.language import sample
 from mgpu.models.language.windows import Windows, check_length
 from mgpu.models.lstm_lm.settings import Data, Generation, Model
 
@@ -19,23 +20,21 @@ class LstmLm(Task):
         self.model, self.data = model, data
 
     def preparation(self) -> Sequence[Any]:
-        train = self.data.train or Path(pydoc_data.topics.__file__)
+        train = self.data.train or sample.SOURCE
         return [train, self.data.valid, self.model.vocab_size, self.data.seq_length]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
-        paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).lower().split("\n\n")
-        lines = [" ".join(re.findall(r"\w+|[.,:()]", paragraph)) for paragraph in dict.fromkeys(paragraphs)]
-        held_out = len(lines) // 20
-        for split, part in (("train", lines[held_out:]), ("valid", lines[:held_out])):
-            (folder / split).write_text("\n".join(part), encoding="utf-8")
-        return {"train": folder / "train", "valid": folder / "valid"}
+        paragraphs = sample.paragraphs(sample.pages().lower())
+        return sample.write(folder, [" ".join(re.findall(r"\w+|[.,:()]", one)) for one in paragraphs])
 
     def learn(self, folder: Path, files: Path) -> None:
-        Dictionary.build(sentences(files)).capped(self.model.vocab_size).write(folder / "words.json")
+        words = Dictionary.build(tokens for tokens, _ in prose(files))
+        words.capped(self.model.vocab_size).write(folder / "words.json")
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
         encode = Dictionary.read(folder / "words.json").encode
-        words = write_ids(folder / f"{split}.ids", map(encode, filter(None, sentences(files)))).sum()
+        rows = (encode(tokens)[: len(tokens) + ended] for tokens, ended in prose(files))
+        words = write_ids(folder / f"{split}.ids", rows).sum()
         check_length(files, words, self.data.seq_length)
         return f"{words:,} words"
 

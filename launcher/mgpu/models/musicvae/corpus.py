@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from mgpu.data.order import scramble
-from mgpu.data.sources import Skipped, files_in
+from mgpu.data.sources import Skipped, files_in, in_order
 from mgpu.errors import InputError
-from mgpu.models.musicvae.notes import Piece, read_midi, read_tfrecord
+from mgpu.models.musicvae.notes import Piece, TooLarge, read_midi, read_tfrecord
 from mgpu.models.musicvae.trios import BARS, windows
 
 _MIDI = (".mid", ".midi")
@@ -24,23 +24,22 @@ _BYTES_PER_WORKER = 200_000
 """About as much MIDI as is read in the time that a process takes to start."""
 
 
-def files(source: Path) -> list[Path]:
+def files(source: Path, skipped: Skipped | None = None) -> list[Path]:
     """The MIDI files at any depth of a folder, or else the one MIDI or TFRecord file."""
-    return files_in(source, _MIDI)
+    return files_in(source, _MIDI, skipped)
 
 
-def _choose(piece: Piece, most: int | None, spread: bool) -> np.ndarray:
-    found = windows(piece)
+def _choose(piece: Piece | Path, most: int | None, spread: bool) -> np.ndarray | str:
+    """The windows to use, or the reason to skip the piece."""
+    try:
+        found = windows(read_midi(piece) if isinstance(piece, Path) else piece)
+    except InputError as error:
+        return "too large" if isinstance(error, TooLarge) else "unreadable"
+    if not len(found):
+        return "without a trio"
     if not spread or most is None:
         return found[:most]
     return found[np.sort(np.argsort(scramble(np.arange(len(found)), zlib.crc32(found.data)))[:most])]
-
-
-def _read(path: Path, most: int | None, spread: bool) -> np.ndarray | None:
-    try:
-        return _choose(read_midi(path), most, spread)
-    except InputError:
-        return None
 
 
 def _follow_parent() -> None:
@@ -55,25 +54,23 @@ def _follow_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _pieces(source: Path, most: int | None, spread: bool) -> Generator[tuple[str, np.ndarray | None]]:
-    """Each piece's name and chosen windows, which are None if it is unreadable."""
+def _pieces(
+    source: Path, choose: Callable[[Piece | Path], np.ndarray | str], skipped: Skipped
+) -> Generator[tuple[str | Path, np.ndarray | str]]:
+    """Each piece's name, and what `choose` makes of it."""
     if source.is_file():
         pieces = [read_midi(source)] if source.suffix.lower() in _MIDI else read_tfrecord(source)
-        yield from ((piece.name, _choose(piece, most, spread)) for piece in pieces)
+        yield from ((piece.name, choose(piece)) for piece in pieces)
         return
-    paths = files(source)
-    names = [str(path.relative_to(source)) for path in paths]
-    read = functools.partial(_read, most=most, spread=spread)
-    workers = min(
-        len(os.sched_getaffinity(0)), sum(path.stat().st_size for path in paths) // _BYTES_PER_WORKER
-    )
-    if workers < 2:
-        yield from zip(names, map(read, paths), strict=True)
+    paths = files(source, skipped)
+    size = sum(map(os.path.getsize, filter(os.path.exists, paths)))
+    if (workers := min(len(os.sched_getaffinity(0)), size // _BYTES_PER_WORKER)) < 2:
+        yield from ((path.relative_to(source), choose(path)) for path in paths)
         return
     # Spawned, since a fork is unsafe once TensorFlow or MPI has started threads.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
     try:
-        yield from zip(names, pool.map(read, paths), strict=True)
+        yield from ((path.relative_to(source), chosen) for path, chosen in in_order(pool, choose, paths))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -88,13 +85,11 @@ def store(source: Path, target: Path, most: int | None, spread: bool) -> str:
     A piece gives at most `most`: its first, or if `spread` a choice that depends only on its music.
     """
     counts: list[int] = []
-    skipped = Skipped()
-    with target.open("wb") as file, closing(_pieces(source, most, spread)) as pieces:
+    skipped, choose = Skipped(), functools.partial(_choose, most=most, spread=spread)
+    with target.open("wb") as file, closing(_pieces(source, choose, skipped)) as pieces:
         for name, chosen in pieces:
-            if chosen is None:
-                skipped.add("unreadable", name)
-            elif not len(chosen):
-                skipped.add("without a trio", name)
+            if isinstance(chosen, str):
+                skipped.add(chosen, name)
             else:
                 file.write(chosen.tobytes())
                 counts.append(len(chosen))

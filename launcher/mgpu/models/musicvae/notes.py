@@ -1,6 +1,7 @@
 """A piece of music as arrays, read from a MIDI file or from Magenta's NoteSequence records."""
 
 import functools
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from mgpu.data.sources import opened
 from mgpu.errors import InputError
+
+_LARGEST_MIDI = 4 << 20
+_LARGEST_RECORD = 64 << 20
+
+
+class TooLarge(InputError):
+    """A piece that is past a limit, though it may be sound."""
+
 
 # The fields bear NoteSequence's names. Times are in seconds, and qpm is quarter notes a minute.
 NOTE = np.dtype(
@@ -74,6 +84,10 @@ def _table(items: Iterable[object], kind: np.dtype) -> np.ndarray:
 def read_midi(path: Path) -> Piece:
     import pretty_midi
 
+    if not os.path.isfile(path):
+        raise InputError(f"There is no MIDI file {path}.")
+    if path.stat().st_size > _LARGEST_MIDI:
+        raise TooLarge(f"{path} is over the limit of {_LARGEST_MIDI >> 20} MiB for a MIDI file.")
     try:
         # It warns of tempo events outside the first track, which are common and which Magenta ignores too.
         with warnings.catch_warnings(action="ignore"):
@@ -108,14 +122,23 @@ def _note_sequence() -> Any:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    """A record is an 8-byte length, a checksum, the data and a checksum. Python is too slow to check them."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        while header := file.read(12):
-            length = int.from_bytes(header[:8], "little")
-            if file.tell() + length + 4 > size:
-                raise ValueError("it runs past the end of the file")
-            yield file.read(length + 4)[:length]
+    """A record is an 8-byte length and the data, each followed by its masked CRC-32C."""
+    import google_crc32c
+
+    def checked(size: int) -> bytes:
+        content, stored = file.read(size), file.read(4)
+        if len(stored) < 4:
+            raise ValueError("it runs past the end of the file")
+        crc = google_crc32c.value(content)
+        if ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32 != int.from_bytes(stored, "little"):
+            raise ValueError("its checksum is wrong")
+        return content
+
+    with opened(path) as file:
+        while file.peek(1):
+            if (length := int.from_bytes(checked(8), "little")) > _LARGEST_RECORD:
+                raise ValueError(f"it is over {_LARGEST_RECORD >> 20} MiB")
+            yield checked(length)
 
 
 def _piece(record: bytes, unnamed: str) -> Piece:
@@ -143,6 +166,6 @@ def read_tfrecord(path: Path) -> Iterator[Piece]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     except (DecodeError, ValueError) as error:
         raise InputError(
-            f"{path} is not a whole, uncompressed TFRecord of NoteSequences (record {number:,}: {error}). "
+            f"{path} is not a whole TFRecord of NoteSequences (record {number:,}: {error}). "
             "Copy it again, or give the folder of MIDI files."
         ) from None

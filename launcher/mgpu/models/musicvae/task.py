@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mgpu.files import stamp
+from mgpu.data.sources import stamp
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.musicvae import corpus, sample, trios
 from mgpu.models.musicvae.settings import Data, Generation, Model

@@ -1,13 +1,14 @@
 """From a piece to 16-bar windows of melody, bass and drum tokens, and from tokens back to MIDI."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mgpu.models.musicvae.notes import Piece
+from mgpu.models.musicvae.notes import Piece, TooLarge
 
 SIZES = (90, 90, 512)
 """How many tokens melody, bass and drums have. In each, 0 means that nothing new happens."""
@@ -20,6 +21,8 @@ PITCH_SHIFT = 19
 """A melody or bass note starts with the token `pitch - PITCH_SHIFT`."""
 
 _MOST_BARS = 1024
+_MOST_WINDOWS = 1_000_000
+"""Places where a piece's windows could lie, over all choices of three instruments."""
 _REST = 2
 """An instrument takes part in a bar if it sounds within this many bars of it."""
 _DRUMS = {
@@ -37,6 +40,10 @@ _DRUMS = {
 _DRUM_TOKENS = np.array(
     [sum(1 << bit for bit, drum in enumerate(_DRUMS.values()) if pitch in drum) for pitch in range(128)]
 )
+
+
+_Roles = list[list[tuple[np.ndarray, np.ndarray]]]
+"""The parts that could be a segment's melody, its bass and its drums."""
 
 
 def _segments(piece: Piece) -> Iterator[tuple[float, float, float]]:
@@ -75,11 +82,7 @@ def _part(
     return tokens, ((on // STEPS - _REST <= bar) & (bar <= (off - 1) // STEPS + _REST)).any(axis=1)
 
 
-def _trios(notes: np.ndarray, on: np.ndarray, off: np.ndarray) -> Iterator[np.ndarray]:
-    """The windows of one segment, for each choice of three instruments."""
-    bars = min(-(-off.max(initial=0) // STEPS), _MOST_BARS)
-    if bars < BARS:
-        return
+def _roles(notes: np.ndarray, on: np.ndarray, off: np.ndarray, bars: int) -> _Roles:
     program, drums = notes["program"], notes["is_drum"]
     roles = []
     for role in (~drums & (program < 32), ~drums & (program >= 32) & (program < 40), drums):
@@ -87,6 +90,11 @@ def _trios(notes: np.ndarray, on: np.ndarray, off: np.ndarray) -> Iterator[np.nd
         players = (role & (notes["instrument"] == i) for i in np.unique(notes["instrument"][role]))
         parts = (_part(notes["pitch"][its], on[its], off[its], bars, drums[its][0]) for its in players)
         roles.append([(tokens, present) for tokens, present in parts if tokens.any()])
+    return roles
+
+
+def _trios(roles: _Roles) -> Iterator[np.ndarray]:
+    """The windows of one segment, for each choice of three instruments."""
     for trio in itertools.product(*roles):
         tokens, present = (np.column_stack(columns) for columns in zip(*trio, strict=True))
         good = np.logical_and.reduce(present, axis=1)
@@ -99,13 +107,19 @@ def windows(piece: Piece) -> np.ndarray:
     """int16 [window, step, (melody, bass, drums)], ordered by segment, then instruments, then bar."""
     notes = piece.notes[np.argsort(piece.notes["start_time"], kind="stable")]
     starts = notes["start_time"].copy()  # Contiguous, or each search would copy it.
-    found = [np.empty((0, BARS * STEPS, len(SIZES)), np.int16)]
+    segments, places = [], 0
     for start, end, qpm in _segments(piece):
         inside = notes[slice(*np.searchsorted(starts, [start, end]))]
         seconds = np.stack([inside["start_time"], np.minimum(inside["end_time"], end)]) - start
         on, off = np.minimum(seconds * (4 * qpm / 60) + 0.5, _MOST_BARS * STEPS).astype(int)
-        found += _trios(inside, on, np.maximum(off, on + 1))
-    return np.concatenate(found)
+        off = np.maximum(off, on + 1)
+        if (bars := min(-(-int(off.max(initial=0)) // STEPS), _MOST_BARS)) >= BARS:
+            segments.append(_roles(inside, on, off, bars))
+            places += math.prod(map(len, segments[-1])) * (bars - BARS + 1)
+        if places > _MOST_WINDOWS:
+            raise TooLarge(f"{piece.name} has instruments and bars for over {_MOST_WINDOWS:,} windows.")
+    found = (some for roles in segments for some in _trios(roles))
+    return np.concatenate([np.empty((0, BARS * STEPS, len(SIZES)), np.int16), *found])
 
 
 def _held(line: list[int]) -> list[tuple[int, int, int]]:

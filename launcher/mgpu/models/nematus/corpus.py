@@ -1,46 +1,91 @@
 """Parallel text as two flat arrays of ids."""
 
-from collections.abc import Sequence
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from mgpu.data.text import count_lines, map_ids, padded_rows, sentences, write_ids
+from mgpu.data.lines import lines, sentences
+from mgpu.data.text import map_ids, padded_rows
 from mgpu.errors import InputError
 from mgpu.model import PADDING, Examples, Fields
 from mgpu.models.nematus.words import Words
 
 SIDES = ("source", "target")
+_CHUNK = 1 << 14
+"""Pairs that are in memory at once."""
 
 
-def check_aligned(files: Sequence[Path]) -> None:
-    source, target = map(count_lines, files)
-    if source != target:
+def count_pairs(files: Sequence[Path]) -> int:
+    """One file may have more blank lines at its end, if the text of both ends on the same line."""
+    counts, ends = zip(*map(_extent, files), strict=True)
+    if counts[0] != counts[1] and ends[0] != ends[1]:
+        pairs = enumerate(zip(*map(lines, files), strict=False), 1)
+        odd = next((number for number, (one, other) in pairs if one.isspace() != other.isspace()), None)
         raise InputError(
-            f"{files[0]} has {source:,} lines but {files[1]} has {target:,}. "
-            "Give two files with one sentence and its translation on each line."
+            f"{files[0]} has {counts[0]:,} lines but {files[1]} has {counts[1]:,}. "
+            + (f"Line {odd} is blank in only one of them. " if odd else "")
+            + "Give two files with one sentence and its translation on each line."
         )
+    return min(counts)
+
+
+def _extent(path: Path) -> tuple[int, int]:
+    """The number of the last line, and of the last that is not blank."""
+    number = end = 0
+    for number, line in enumerate(lines(path), 1):
+        if not line.isspace():
+            end = number
+    return number, end
+
+
+def _stored_lengths(folder: Path, split: str, side: str, path: Path, count: int) -> Iterator[array]:
+    """Writes the ids of the first `count` lines a chunk at a time, and gives each chunk's lengths."""
+    rows = map(Words.read(folder, side).encode, itertools.islice(sentences(path), count))
+    with (folder / f"{split}.{side}.ids").open("wb") as file:
+        for _ in range(0, count, _CHUNK):
+            ids, lengths = array("i"), array("i")
+            for row in itertools.islice(rows, _CHUNK):
+                ids.fromlist(row)
+                lengths.append(len(row))
+            file.write(ids)
+            yield lengths
+
+
+def _head(file: IO[bytes], kind: str, rows: int) -> None:
+    """An .npy header has the same size for any number of rows, so it can be written again at the end."""
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": (rows, 2)})
 
 
 def store(folder: Path, split: str, files: Sequence[Path], maxlen: int) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
-    check_aligned(files)
-    lengths = np.column_stack(
-        [
-            write_ids(folder / f"{split}.{side}.ids", map(Words.read(folder, side).encode, sentences(path)))
-            for side, path in zip(SIDES, files, strict=True)
-        ]
-    )
-    used = ((lengths > 1) & (lengths <= maxlen + 1)).all(axis=1)
-    if not used.any():
+    count, kept, start = count_pairs(files), 0, np.zeros(2, np.int64)
+    sides = (_stored_lengths(folder, split, *side, count) for side in zip(SIDES, files, strict=True))
+    with (
+        (folder / f"{split}.starts.npy").open("wb") as starts,
+        (folder / f"{split}.lengths.npy").open("wb") as lengths,
+    ):
+        tables = {starts: "<i8", lengths: "<i4"}
+        for file, kind in tables.items():
+            _head(file, kind, 0)
+        for chunk in map(np.column_stack, zip(*sides, strict=True)):
+            used, ends = ((chunk > 1) & (chunk <= maxlen + 1)).all(axis=1), start + chunk.cumsum(axis=0)
+            starts.write((ends - chunk)[used].tobytes())
+            lengths.write(chunk[used].tobytes())
+            kept, start = kept + int(used.sum()), ends[-1]
+        for file, kind in tables.items():
+            _head(file, kind, kept)
+    if not kept:
         raise InputError(
             f"No pair in {files[0]} and {files[1]} has 1 to {maxlen} tokens on both sides. "
             "Check the files, or raise data.maxlen."
         )
-    np.save(folder / f"{split}.starts.npy", (lengths.cumsum(axis=0, dtype=np.int64) - lengths)[used])
-    np.save(folder / f"{split}.lengths.npy", lengths[used])
-    skipped = f" ({(~used).sum():,} skipped: empty, or over {maxlen} tokens)" if not used.all() else ""
-    return f"{used.sum():,} pairs{skipped}"
+    skipped = f" ({count - kept:,} skipped: empty, or over {maxlen} tokens)" if kept < count else ""
+    return f"{kept:,} pairs{skipped}"
 
 
 class Pairs(Examples):

@@ -9,6 +9,7 @@ from typing import Any
 from mgpu.errors import InputError
 from mgpu.models.nematus.options import FILES, KEYS, NEGATED, RENAMED
 from mgpu.models.nematus.shell import UNKNOWN, Script
+from mgpu.recipe.syntax import read_settings
 
 RUNNING = "only running the script would tell"
 _PROGRAM = re.compile(r"(.*/)?(train|nmt)\.py|nematus\.train", re.DOTALL)
@@ -45,8 +46,8 @@ def read(path: Path) -> Original:
 
 def _config(path: Path) -> Original:
     try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
+        config = json.loads(read_settings(path))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}.") from None
     # A dictionary is a JSON object too, and may well hold the word "patience".
     if not isinstance(config, dict) or config.keys() & {"eos", "<EOS>"}:

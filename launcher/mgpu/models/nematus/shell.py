@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mgpu.errors import InputError
+from mgpu.recipe.syntax import MOST_BYTES, read_settings
 
 UNKNOWN = "\0"
 """Precedes each part of a word that only running the script could tell."""
@@ -63,7 +64,7 @@ class Script:
             for match in filter(None, map(_ASSIGNMENT.match, written)):
                 name, plus, text = match.groups()
                 value = (self._value(f"${name}") if plus else "") + self._expand(text).replace(_GAP, " ")
-                self._variables[name] = value if certain else f"{UNKNOWN}${name}"
+                self._variables[name] = value if certain and len(value) <= MOST_BYTES else f"{UNKNOWN}${name}"
             return
         text = _GAP.join(map(self._expand, written)).replace(_FOLDER, str(self._home))
         words = [word for word in text.split(_GAP) if word]
@@ -112,7 +113,7 @@ class Script:
 
 def _statements(path: Path) -> Iterator[tuple[list[str], bool]]:
     """Each statement's words as written, and whether its effect is sure to last."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace") + "\n"
+    text = re.sub(r"\r\n?", "\n", read_settings(path).decode("utf-8-sig", "replace")) + "\n"
     if UNKNOWN in text:
         raise InputError(f"{path} is not UTF-8 text. Give a Nematus training script, or a model's .json.")
     words: list[str] = []

@@ -7,13 +7,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mgpu.data.text import END, Dictionary, sentences
+from mgpu.data.lines import sentences
+from mgpu.data.text import END, Dictionary
 from mgpu.errors import InputError
 from mgpu.model import Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.nematus import corpus, sample
 from mgpu.models.nematus.corpus import SIDES, Pairs
 from mgpu.models.nematus.settings import Data, Decoding, Model
-from mgpu.models.nematus.words import Subwords, Words, learn_subwords
+from mgpu.models.nematus.words import Subwords, Words, given_dictionary, learn_subwords
 
 
 class Nematus(Task):
@@ -40,9 +41,9 @@ class Nematus(Task):
         return sample.write(folder, self.data.maxlen)
 
     def learn(self, folder: Path, files: Sequence[Path]) -> None:
-        corpus.check_aligned(files)
+        pairs = corpus.count_pairs(files)
         if self.data.subwords:
-            learn_subwords(folder, files, self.data.subwords)
+            learn_subwords(folder, files, pairs, self.data.subwords)
         for side, dictionary, size in zip(SIDES, self._dictionaries(folder, files), self.sizes, strict=True):
             dictionary.capped(size).write(folder / f"{side}.json")
 
@@ -53,7 +54,7 @@ class Nematus(Task):
             return (
                 [Dictionary.build(itertools.chain(*sides))] * 2 if shared else [*map(Dictionary.build, sides)]
             )
-        source, target = map(Dictionary.read, self.data.dictionaries)
+        source, target = map(given_dictionary, self.data.dictionaries)
         if shared and source != target:
             raise InputError(
                 "model.tie_encoder_decoder_embeddings needs the same file twice in data.dictionaries."

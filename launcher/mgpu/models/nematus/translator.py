@@ -10,12 +10,12 @@ import numpy as np
 import sacrebleu
 import tensorflow as tf
 
-from mgpu.data.text import given_sentences, sentences
+from mgpu.data.lines import given_sentences, sentences
 from mgpu.errors import InputError
 from mgpu.inference.trained import Trained
 from mgpu.model import PADDING, Examples, Generator, Scored
 from mgpu.models.nematus.beam import search
-from mgpu.models.nematus.corpus import SIDES
+from mgpu.models.nematus.corpus import SIDES, count_pairs
 from mgpu.models.nematus.settings import Decoding
 from mgpu.models.nematus.words import Words, unmarked
 
@@ -38,8 +38,10 @@ class Translator(Generator):
 
     def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
         """Of every line, also those too long to train on. The text is tokenised already."""
-        outputs = list(self._translate(sentences(files[0]), options.beam_size, _WINDOW))
-        references = [[*map(unmarked, sentences(files[1]))]]
+        count = count_pairs(files)
+        source, target = (itertools.islice(sentences(path), count) for path in files)
+        outputs = list(self._translate(source, options.beam_size, _WINDOW))
+        references = [[*map(unmarked, target)]]
         bleu = sacrebleu.corpus_bleu(outputs, references, tokenize="none", force=True)
         return Scored({"bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(outputs, references).score}, outputs)
 

@@ -2,13 +2,15 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
 import sentencepiece
 
-from mgpu.data.text import Dictionary, count_lines, sentences
+from mgpu.data.lines import sentences
+from mgpu.data.text import END, Dictionary
 from mgpu.errors import InputError
 
 _FILE = "subwords.model"
@@ -16,13 +18,25 @@ _MOST_LINES = 1_000_000
 """Of each side, spread evenly. The learner keeps them in memory."""
 
 
-def learn_subwords(folder: Path, files: Sequence[Path], size: int) -> None:
+def given_dictionary(path: Path) -> Dictionary:
+    """Refuses one that numbers plain words from 0, since its first word would end every sentence."""
+    dictionary = Dictionary.read(path)
+    for token, i in dictionary.ids.items():
+        if i == END and not re.fullmatch(r"(?i)\W.*|_.*|eos|pad|", token):
+            raise InputError(
+                f"The dictionary {path} gives {token!r} the id {END}, which ends a sentence. "
+                "Start it with <EOS>, <GO> and <UNK>, or leave out data.dictionaries."
+            )
+    return dictionary
+
+
+def learn_subwords(folder: Path, files: Sequence[Path], pairs: int, size: int) -> None:
     """Byte-pair encoding of both sides together, which changes no character."""
-    stride, model = 1 + count_lines(files[0]) // _MOST_LINES, io.BytesIO()
-    lines = [" ".join(line) for path in files for line in itertools.islice(sentences(path), 0, None, stride)]
+    stride, model = 1 + pairs // _MOST_LINES, io.BytesIO()
+    lines = (" ".join(line) for path in files for line in itertools.islice(sentences(path), 0, pairs, stride))
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            sentence_iterator=lines,
             model_writer=model,
             model_type="bpe",
             vocab_size=size,

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from mgpu.data import audio
-from mgpu.data.sources import files_in
+from mgpu.data.sources import files_in, stamp
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
-from mgpu.files import digest, stamp
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
 from mgpu.models.wavenet import sample, waves
 from mgpu.models.wavenet.settings import Data, Generation, Model
@@ -21,14 +20,16 @@ class Fragments(Examples):
 
     def __init__(self, folder: Path, split: str, length: int, stride: int, scored: int) -> None:
         self._ids, self._length, self._scored = map_ids(folder / f"{split}.ids"), length, scored
-        ends = np.load(folder / f"{split}.lengths.npy").cumsum(dtype=np.int64)
-        files = zip([0, *ends], ends, strict=False)
-        self._starts = np.concatenate([np.arange(start, end - length, stride) for start, end in files])
-        self.lengths = np.broadcast_to(np.int32(scored), (len(self._starts), 1))
+        samples, self._stride = np.load(folder / f"{split}.lengths.npy"), stride
+        fragments = -((length - samples) // stride)
+        self._first_sample, self._first_fragment = (x.cumsum() - x for x in (samples, fragments))
+        self.lengths = np.broadcast_to(np.int32(scored), (fragments.sum(), 1))
 
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
+        files = np.searchsorted(self._first_fragment, indices, "right") - 1
+        starts = self._first_sample[files] + (indices - self._first_fragment[files]) * self._stride
         window = np.full((self._length + 1, rows), PADDING, np.int32)
-        window[:, : len(indices)] = self._ids[self._starts[indices] + np.arange(len(window))[:, None]]
+        window[:, : len(indices)] = self._ids[starts + np.arange(len(window))[:, None]]
         return {"samples": window[:-1], "target": window[-self._scored :]}
 
 
@@ -56,8 +57,6 @@ class WaveNet(Task):
         return sample.write(folder)
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
-        sounds = filter(Path.is_file, files_in(files, audio.SUFFIXES))
-        (folder / f"{split}.digest").write_text(digest(*sounds))
         return waves.store(folder, split, files, *self._coding, self.length)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:

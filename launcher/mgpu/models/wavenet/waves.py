@@ -1,16 +1,12 @@
 """Recordings as one flat array of quantised samples."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from mgpu.data import audio
-from mgpu.data.sources import Skipped, files_in
-from mgpu.data.text import write_ids
+from mgpu.data.sources import Originals, Skipped, files_in
 from mgpu.errors import InputError
-
-_BLOCK = 1 << 16
 
 
 def quantise(samples: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
@@ -31,23 +27,26 @@ def restore(ids: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
 
 def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bool, least: int) -> str:
     """Stores the files of more than `least` samples. Returns a line that says how much is used."""
-    skipped, lengths = Skipped(), []
-
-    def blocks() -> Iterator[list[int]]:
-        for path in files_in(source, audio.SUFFIXES):
+    skipped, originals, lengths = Skipped(), Originals(), []
+    with (folder / f"{split}.ids").open("wb") as file:
+        for path in files_in(source, audio.SUFFIXES, skipped):
+            originals.add(path)
+            start, count, reason = file.tell(), 0, "too short"
             try:
-                samples = audio.read(path, rate)
+                if audio.seconds(path) > audio.LONGEST:
+                    reason = f"over {audio.LONGEST // 3600} hours"
+                else:
+                    for block in audio.blocks(path, rate):
+                        file.write(quantise(block, bins, ulaw).data)
+                        count += len(block)
             except InputError:
-                skipped.add("unreadable", path)
-                continue
-            if len(samples) <= least:
-                skipped.add("too short", path)
-                continue
-            lengths.append(len(samples))
-            for start in range(0, len(samples), _BLOCK):  # A long recording is too large as one list.
-                yield quantise(samples[start : start + _BLOCK], bins, ulaw).tolist()
-
-    write_ids(folder / f"{split}.ids", blocks())
+                count, reason = 0, "unreadable"
+            if count > least:
+                lengths.append(count)
+            else:
+                skipped.add(reason, path)
+                file.truncate(file.seek(start))
+    originals.write(folder / f"{split}.digest")
     if not lengths:
         raise InputError(
             f"{source} holds no readable audio of more than {least:,} samples at {rate:,} Hz{skipped}."

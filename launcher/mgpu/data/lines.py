@@ -1,0 +1,79 @@
+"""UTF-8 files as lines, tokens or passages, in bounded memory. Any white space separates tokens."""
+
+import functools
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from mgpu.data.sources import STDIN, opened
+from mgpu.errors import InputError
+
+LONGEST = 1_000_000
+"""Characters in a line, or in a word where lines have no limit."""
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@contextmanager
+def _text(path: Path, newline: str | None) -> Iterator[TextIO]:
+    """Bad bytes pass, since a decoding error would not tell their line."""
+    with opened(path) as file, io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline) as text:
+        yield text
+
+
+def _check(path: Path, number: int, text: str) -> None:
+    """`text` starts on the line `number`."""
+    if bad := _UNDECODED.search(text):
+        number += text.count("\n", 0, bad.start())
+        raise InputError(f"{path}, line {number} is not UTF-8. Save the file as UTF-8.")
+    if number == 1 and "\n" not in text and "\r" in text.rstrip():
+        raise InputError(f"{path} ends its lines with carriage returns alone. Save it with line feeds.")
+
+
+def lines(path: Path, newline: str | None = "\n") -> Iterator[str]:
+    """By default only a line feed ends a line, as for `wc -l`. With None, so does a carriage return."""
+    with _text(path, newline) as text:
+        for number, line in enumerate(iter(functools.partial(text.readline, LONGEST + 1), ""), 1):
+            if number == 1 or not line.isascii():
+                _check(path, number, line)
+            if len(line) > LONGEST and line[-1] != "\n":
+                raise InputError(f"{path}, line {number} has over {LONGEST:,} characters. Split it.")
+            yield line
+
+
+def passages(path: Path, newline: str | None = None) -> Iterator[str]:
+    """The text in pieces of bounded size. By default every kind of line ending becomes a line feed."""
+    number = 1
+    with _text(path, newline) as text:
+        while passage := text.read(LONGEST):
+            _check(path, number, passage)
+            number += passage.count("\n")
+            yield passage
+
+
+def sentences(path: Path) -> Iterator[list[str]]:
+    """The tokens of each line."""
+    return map(str.split, lines(path))
+
+
+def given_sentences(paths: Sequence[Path]) -> Iterator[list[str]]:
+    """Those of the files, or of standard input if there are none."""
+    return itertools.chain.from_iterable(map(sentences, paths or [STDIN]))
+
+
+def prose(path: Path) -> Iterator[tuple[list[str], bool]]:
+    """The tokens of the lines that have any, and whether they end their line: a long one comes in parts."""
+    rest, number = "", 1
+    for passage in itertools.chain(passages(path, "\n"), ["\n"]):
+        *whole, rest = (rest + passage).split("\n")
+        yield from ((tokens, True) for tokens in map(str.split, whole) if tokens)
+        number += len(whole)
+        *tokens, last = rest.split() or [""]
+        if len(last) > LONGEST:
+            raise InputError(f"{path}, line {number} has a word of over {LONGEST:,} characters.")
+        rest = last + " " * rest[-1:].isspace()  # The next passage may continue this word.
+        yield tokens, False
