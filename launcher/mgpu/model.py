@@ -86,6 +86,8 @@ class Loss:
     hidden: str
     targets: str
     mean_over: Literal["examples", "tokens"]
+    scales: str | None = None
+    """A float32 field like `targets`, by which each token's loss is multiplied."""
 
     @property
     def name(self) -> str:

@@ -116,8 +116,14 @@ def show(report: Report, words: str) -> None:
     results.print(f"Step: {report.step_seconds:.3g} s{gain}{source}\n", soft_wrap=True)
 
     for stage, memory in enumerate(report.stage_memory):
-        first, blocks = stage * layout.data, [name for name, own in report.stage_of.items() if own == stage]
-        title = f"Device {first}" if layout.data == 1 else f"Devices {first}-{first + layout.data - 1}"
+        ranks, blocks = (
+            layout.holders((stage,), None),
+            [n for n, own in report.stage_of.items() if own == stage],
+        )
+        listed = (
+            ", ".join(map(str, ranks)) if ranks[-1] - ranks[0] >= len(ranks) else f"{ranks[0]}-{ranks[-1]}"
+        )
+        title = f"Device {ranks[0]}" if layout.data == 1 else f"Devices {listed}"
         shards = f"; each has 1/{layout.vocab} of every table" if layout.vocab > 1 else ""
         results.print(Text.assemble((title, "bold"), f": {', '.join(blocks)}{shards}"))
         results.print(Text.assemble("  ", _bar(memory, report.memory_limit), f" {size(memory.peak)}"))

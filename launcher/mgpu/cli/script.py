@@ -14,14 +14,17 @@ from mgpu.cli.console import say
 from mgpu.cli.launch import choose_transport
 from mgpu.cli.options import Options, layout_overrides
 from mgpu.cluster.devices import visible_gpus
-from mgpu.cluster.supervisor import supervise
-from mgpu.errors import InputError
+from mgpu.cluster.supervisor import OutOfMemory, supervise
+from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job
 from mgpu.plan.report import Report
 from mgpu.recipe.load import explain, parse_yaml
 from mgpu.recipe.settings import Parallel
 from mgpu.runs import RunFolder
 from mgpu.script.request import Request
+from mgpu.units import size
+
+_MEMORY_RETRIES = 2
 
 
 def with_processes(options: Options, processes: int | None) -> Options:
@@ -76,7 +79,33 @@ def launch(
     if run.checkpoints.steps():
         raise InputError(f"{run.path} holds a recipe's run. Choose another --out.")
 
+    chosen = choose_transport(transport, hardware.gpu is not None, len(devices))
+    job = Job(run=run.path, data=run.path, devices=devices, transport=chosen, steps=None)
+    with run.claimed():
+        (run.path / "logs").mkdir(exist_ok=True)
+        say(f"Devices: {where}")
+        end = _run(job, request)
+        if end["reason"] == "plan":
+            plan.require_fit(report := _report(job))
+            plan.show(report, where)
+    if end["reason"] == "unused" and (len(devices) > 1 or dry_run):
+        raise InputError(
+            f"{words[0]} has run once, on one device, because it never called keras.Model.fit. "
+            "To use all devices, move its training loop into a model's train_step."
+        )
+    sys.exit(end["status"])
+
+
+def _report(job: Job) -> Report:
+    return Report.model_validate_json((job.run / "plan.json").read_bytes())
+
+
+def _run(job: Job, request: Request) -> dict[str, Any]:
+    """The script starts again only while it has trained nothing."""
+    kinds = set()
+
     def show(event: dict[str, Any]) -> None:
+        kinds.add(event["kind"])
         match event["kind"]:
             case "output":
                 stream = (sys.stdout if event["stream"] == 1 else sys.stderr).buffer
@@ -85,34 +114,29 @@ def launch(
             case "note":
                 say(f"mgpu: {event['text']}", "yellow")
             case "plan":
-                report = Report.model_validate_json((run.path / "plan.json").read_bytes())
-                if dry_run:
-                    plan.show(report, where)
-                else:
-                    say(f"Plan: {plan.summary(report)}")
+                report = _report(job)
+                peak = size(max(report.peak_bytes))
+                say(
+                    f"mgpu: {event['model']} trains with {plan.summary(report)}; up to {peak} a device",
+                    "yellow",
+                )
 
-    def attempt() -> dict[str, Any]:
+    while True:
         if request.horovod and not find_spec("horovod"):
             raise InputError("This script needs Horovod. Build it with `mgpu doctor --install-horovod`.")
-        if request.horovod and (dry_run or request.pins != Parallel()):
+        if request.horovod and (request.dry_run or request.pins != Parallel()):
             raise InputError("A Horovod script is not planned. Leave out --dry-run, --layout and --set.")
-        chosen = "horovod" if request.horovod else transport
-        job = Job(
-            run=run.path,
-            data=run.path,
-            devices=devices,
-            transport=choose_transport(chosen, hardware.gpu is not None, len(devices)),
-            steps=None,
-            script=request.model_dump(mode="json"),
-        )
-        return supervise(job, show)
-
-    with run.claimed():
-        (run.path / "logs").mkdir(exist_ok=True)
-        say(f"Devices: {where}")
-        end = attempt()
-        if end["reason"] == "horovod":
-            say("mgpu: The script imports Horovod, so it starts again on every rank.", "yellow")
-            request.horovod = True
-            end = attempt()
-    sys.exit(end["status"])
+        kinds.clear()
+        try:
+            end = supervise(job.model_copy(update={"script": request.model_dump(mode="json")}), show)
+        except OutOfMemory as error:
+            if "stepped" in kinds or "fit" not in kinds or request.failures == _MEMORY_RETRIES:
+                advice = "Use more memory or devices" + ", or more --layout microbatches=" * ("plan" in kinds)
+                raise MgpuError(f"{error} {advice}. The logs are in {job.log(0).parent}.") from None
+            say(f"mgpu: {error} The script starts again, with a leaner plan.", "yellow")
+            request.failures += 1
+            continue
+        if end["reason"] != "horovod":
+            return end
+        say("mgpu: The script imports Horovod, so it starts again on every rank.", "yellow")
+        request.horovod = True

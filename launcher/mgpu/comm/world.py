@@ -6,7 +6,7 @@ and an order that would deadlock under NCCL deadlocks under every transport, whe
 
 import pkgutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 from mpi4py import MPI
+from mpi4py.util import pkl5
 
 from mgpu.comm.buffers import empty
 from mgpu.comm.channel import Channel, Transport
@@ -133,10 +134,22 @@ class World:
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`. Also a barrier."""
-        arrival = self._control.Ibarrier()
         with self.waiting():
-            poll(lambda: arrival.Test() or self._listen())
-            return self._control.allgather(value)
+            return self._met().allgather(value)
+
+    def scatter(self, values: Sequence[T] | None) -> T:
+        """This rank's among rank 0's `values`, which may hold large arrays."""
+        return values[0] if values and self.size == 1 else pkl5.Intracomm(self._met()).scatter(values)
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's `value`, on rank 0 only."""
+        return [value] if self.size == 1 else pkl5.Intracomm(self._met()).gather(value)
+
+    def _met(self) -> MPI.Intracomm:
+        """The control channel, once all ranks have come. MPI's own calls would spin until then."""
+        arrival = self._control.Ibarrier()
+        poll(lambda: arrival.Test() or self._listen())
+        return self._control
 
     def _listen(self) -> bool:
         if not self._alarmed and self._alarms.Iprobe():

@@ -41,7 +41,8 @@ class Trace:
 
     def parts(self, recompute: Recompute) -> tuple[Part, Part, Part]:
         given = {x.op for x in self.inputs + self.d_outputs}
-        varying = _descendants(self.graph, given)
+        # Anything else depends only on weights and constants, and is cheaper to redo than to store.
+        varying = descendants(self.graph, given)
         results = [self.outputs, self.d_inputs, [d for d in self.d_weights if d is not None]]
         needed = ancestors([x for tensors in results for x in tensors])
         done, stages, feeds = set(given), [], []
@@ -134,8 +135,7 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: 
     return Trace(tf.compat.v1.wrap_function(both_ways, tf.nest.flatten(groups)).graph, *found)
 
 
-def _descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:
-    """Anything else depends only on weights and constants, and is cheaper to redo than to store."""
+def descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:
     found = set(ops)
     for op in graph.get_operations():
         if any(x.op in found for x in op.inputs):

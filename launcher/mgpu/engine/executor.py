@@ -1,17 +1,19 @@
 """Runs a rank's program over a batch. One device is the layout with one stage and one copy."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 import numpy as np
 
-from mgpu.comm.world import Named, World, pair
+from mgpu.comm.world import Named, World
 from mgpu.engine import schedule
 from mgpu.engine.chain import Chain
 from mgpu.engine.feed import Batch
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
-from mgpu.engine.loss import LossPasses
+from mgpu.engine.loss import LossPasses, likeliest
 from mgpu.engine.passes import BlockPasses, Passes, States, TotalPasses, Work
 from mgpu.engine.store import Store
 from mgpu.model import Block, Link, Lookup, Total
@@ -23,9 +25,7 @@ class Executor:
         self._chain, self._store, self._plan, self._world = chain, store, plan, world
         self._stage, _ = layout.place(world.rank)
         world.connect(
-            store.groups
-            | {layout.vocab_group(rank) for rank in range(layout.ranks)}
-            | {pair(rank, rank + layout.data) for rank in range(layout.ranks - layout.data)}
+            store.groups | {layout.vocab_group(rank) for rank in range(layout.ranks)} | layout.pairs()
         )
         links = [link for link in chain.links if plan.stage_of[link.name] == self._stage]
         self._passes = {link.name: self._make(link) for link in links}
@@ -33,8 +33,9 @@ class Executor:
         self._loss = loss if isinstance(loss, LossPasses) else None
         self._last_reader = {name: link.name for link in chain.links for name in link.reads}
         # A weight that is tied across stages is summed last, when no stage can be waiting for a transfer.
-        self._local = [b for b in store.buckets if all(user in self._passes for user in b.users)]
-        self._tied = [b for b in store.buckets if b not in self._local]
+        trained = [b for b in store.buckets if any(slot.weight.trainable for slot in b.slots)]
+        self._local = [b for b in trained if all(user in self._passes for user in b.users)]
+        self._tied = [b for b in trained if b not in self._local]
 
     def _make(self, link: Link) -> Passes:
         if isinstance(link, Block):
@@ -71,9 +72,9 @@ class Executor:
         for action, micro, towards in program if seed is not None else schedule.forward_only(program):
             work = works[micro]
             if action == "receive":
-                arriving[micro] = world.receive(world.rank - towards * plan.layout.data)
+                arriving[micro] = world.receive(world.rank - towards * plan.layout.stride)
             elif action == "send":
-                world.send(world.rank + towards * plan.layout.data, self._leaving(work, towards))
+                world.send(world.rank + towards * plan.layout.stride, self._leaving(work, towards))
             else:
                 if micro in arriving:
                     (work.values if action == "forward" else work.gradients).update(
@@ -109,15 +110,19 @@ class Executor:
         source = work.values if towards > 0 else work.gradients
         return {name: source.pop(name) for name in sorted(source) if towards > 0 or name not in self._passes}
 
+    @contextmanager
+    def guessing(self, wanted: bool = True) -> Iterator[list[np.ndarray]]:
+        """Collects this rank's guesses, for `likeliest`, if it holds a part of the loss."""
+        guesses: list[np.ndarray] = []
+        if self._loss and wanted:
+            self._loss.guesses = guesses
+        yield guesses
+        if self._loss:
+            self._loss.guesses = None
+
     def predict(self, batch: Batch) -> np.ndarray:
         """The likeliest id for each real target of a batch that all copies were given, in flattened order."""
-        if self._loss:
-            self._loss.guessing = True
-        self.run(batch, None)
-        found = None
-        if self._loss:
-            found = [np.concatenate(column) for column in zip(*self._loss.guesses, strict=True)]
-            self._loss.guessing, self._loss.guesses = False, []
-        scores, ids = np.stack([shard for shard in self._world.share(found) if shard], axis=1)
-        best = np.take_along_axis(ids, scores.argmax(axis=0)[None], axis=0)[0]
-        return best[: len(best) // self._plan.layout.vocab].astype(np.int32)
+        with self.guessing() as guesses:
+            self.run(batch, None)
+        best = likeliest([shard for shard in self._world.share(guesses) if shard])
+        return best[: len(best) // self._plan.layout.vocab]

@@ -16,9 +16,9 @@ from mgpu.layers.tracing import wide
 from mgpu.model import PADDING, Lookup
 
 
-def side_by_side(arrays: list[np.ndarray]) -> np.ndarray:
+def side_by_side(arrays: list[np.ndarray], dtype: type = np.int32) -> np.ndarray:
     """[arrays, longest]: each one flattened and padded, since the parts of a collective are equal."""
-    joined = np.full((len(arrays), max(max(x.size for x in arrays), 1)), PADDING, np.int32)
+    joined: np.ndarray = np.full((len(arrays), max(max(x.size for x in arrays), 1)), PADDING, dtype)
     for row, x in zip(joined, arrays, strict=True):
         row[: x.size] = x.ravel()
     return joined

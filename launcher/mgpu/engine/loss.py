@@ -18,8 +18,25 @@ from mgpu.engine.lookup import side_by_side
 from mgpu.engine.passes import Work
 from mgpu.engine.split import chunk_size
 from mgpu.engine.store import Store
-from mgpu.layers.tracing import Options, tracing, wide
+from mgpu.layers.tracing import Options, kernel, tracing, wide
 from mgpu.model import PADDING, Loss
+
+
+def _top(logits: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each token's highest logit and its first place. XLA's own argmax is slow on CPU."""
+    logits = wide(logits) + bias
+    top, count = tf.reduce_max(logits, 1), logits.shape[1]
+    return top, tf.reduce_min(tf.where(logits == top[:, None], tf.range(count), count), 1)
+
+
+def _best(guesses: np.ndarray) -> np.ndarray:
+    """[score and id, token] of the first highest among several such."""
+    return np.take_along_axis(guesses, guesses[:, :1].argmax(axis=0)[None], axis=0)[0]
+
+
+def likeliest(shards: list[list[np.ndarray]]) -> np.ndarray:
+    """Each token's id, from the guesses of all ranks that share a table."""
+    return _best(np.stack([np.concatenate(chunks, axis=1) for chunks in shards]))[1].astype(np.int32)
 
 
 class LossPasses:
@@ -31,19 +48,19 @@ class LossPasses:
             range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)
         ]
         self._plan = plan
-        self.guessing = False
-        """Whether to note in `guesses` the likeliest of this rank's rows for each target."""
-        self.guesses: list[tuple[np.ndarray, np.ndarray]] = []
+        self.guesses: list[np.ndarray] | None = None
+        """If a list, it gets the score and id of the likeliest of this rank's rows for each target."""
 
         ints = tf.TensorSpec([None], tf.int32)
         hidden = tf.TensorSpec([None, loss.layer.table.width], dtype)
         logits = [tf.TensorSpec([None, len(tile)], dtype) for tile in self._tiles]
-        statistics = tf.TensorSpec([None, None])
+        statistics, numbers = tf.TensorSpec([None, None]), tf.TensorSpec([None])
         self._score = tf.function(self._score_chunk, [hidden, ints, ints], autograph=False)
-        self._total = tf.function(self._total_chunk, [statistics, ints], autograph=False)
+        self._total = tf.function(self._total_chunk, [statistics, numbers], autograph=False)
+        self._guess = tf.function(self._guess_chunk, [logits], autograph=False)
         self._differentiate = tf.function(
             self._differentiate_chunk,
-            [hidden, logits, ints, tf.TensorSpec([None]), tf.TensorSpec([])],
+            [hidden, logits, ints, numbers, numbers],
             autograph=False,
         )
 
@@ -66,18 +83,32 @@ class LossPasses:
             statistics.append(numbers)
         return hidden, logits, self._layer.merge(tf.stack(statistics))
 
-    def _total_chunk(self, statistics: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _total_chunk(self, statistics: tf.Tensor, scales: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         normaliser, expected = tf.unstack(
             self._layer.merge(tf.reshape(statistics, [len(self._group), 2, -1]))
         )
-        losses = tf.cast(tf.where(targets == PADDING, 0.0, normaliser - expected), tf.float64)
+        losses = tf.cast(tf.where(scales == 0, 0.0, scales * (normaliser - expected)), tf.float64)
         return normaliser, tf.reduce_sum(losses) / len(self._group)
 
+    def _guess_chunk(self, logits: Tensors) -> tf.Tensor:
+        found: Tensors = []
+        for tile, scores in zip(self._tiles, logits, strict=True):
+            with tf.control_dependencies(found[-1:]), self._tracing(tile):
+                top, place = kernel(_top)(scores, self._store.value(self._layer.bias, tile))
+            found.append(
+                tf.stack([tf.cast(x, tf.float64) for x in (top, place + self._rows.start + tile.start)])
+            )
+        return tf.stack(found)
+
     def _differentiate_chunk(
-        self, hidden: tf.Tensor, logits: Tensors, targets: tf.Tensor, normaliser: tf.Tensor, seed: tf.Tensor
+        self,
+        hidden: tf.Tensor,
+        logits: Tensors,
+        targets: tf.Tensor,
+        normaliser: tf.Tensor,
+        weights: tf.Tensor,
     ) -> tf.Tensor:
-        layer, weights = self._layer, tf.where(targets == PADDING, 0.0, seed)
-        total = tf.zeros(tf.shape(hidden))
+        layer, total = self._layer, tf.zeros(tf.shape(hidden))
         done: Tensors = []
         for tile, scores in zip(self._tiles, logits, strict=True):
             with tf.control_dependencies([total, *done]), self._tracing(tile):
@@ -100,6 +131,10 @@ class LossPasses:
         targets = side_by_side(
             [fields[loss.targets].ravel()[i] for fields, i in zip(work.micro, real, strict=True)]
         )
+        scales = (targets != PADDING).astype(np.float32)
+        if loss.scales:
+            pairs = zip(work.micro, real, strict=True)
+            scales *= side_by_side([fields[loss.scales].ravel()[i] for fields, i in pairs], np.float32)
         own = real[group.index(self._world.rank)]
         given = work.values[loss.hidden]
         hidden = tf.gather(tf.reshape(given, [-1, width]), np.pad(own, (0, targets.shape[1] - len(own))))
@@ -108,7 +143,7 @@ class LossPasses:
         places = np.flatnonzero((targets != PADDING) | work.keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
         parts = [
-            self._chunk(hidden, places[i : i + size], targets, size, work)
+            self._chunk(hidden, places[i : i + size], targets, scales, size, work)
             for i in range(0, max(len(places), 1), size)
         ]
         del hidden
@@ -124,19 +159,25 @@ class LossPasses:
             work.add_gradient(loss.hidden, tf.reshape(gradient, given.shape))
 
     def _chunk(
-        self, hidden: tf.Tensor, places: np.ndarray, targets: np.ndarray, size: int, work: Work
+        self,
+        hidden: tf.Tensor,
+        places: np.ndarray,
+        targets: np.ndarray,
+        scales: np.ndarray,
+        size: int,
+        work: Work,
     ) -> tf.Tensor | None:
         padding = (0, size - len(places))
         targets = np.pad(targets.ravel()[places], padding, constant_values=PADDING)
+        scales = np.pad(scales.ravel()[places], padding)
         hidden, logits, statistics = self._score(hidden, np.pad(places, padding), targets)
-        normaliser, total = self._total(self._world.gathered(self._group, statistics), targets)
+        normaliser, total = self._total(self._world.gathered(self._group, statistics), scales)
         work.losses.append(total)
-        if self.guessing:
-            scores = (wide(tf.concat(logits, 1)) + self._store.value(self._layer.bias)).numpy()[: len(places)]
-            self.guesses.append((scores.max(axis=1), scores.argmax(axis=1) + self._rows.start))
+        if self.guesses is not None:
+            self.guesses.append(_best(self._guess(logits).numpy())[:, : len(places)])
         if work.seed is None:
             return None
-        return self._differentiate(hidden, logits, targets, normaliser, work.seed)
+        return self._differentiate(hidden, logits, targets, normaliser, scales * np.float32(work.seed))
 
     def backward(self, work: Work) -> None:
         """All done in the forward pass, while the logits existed."""

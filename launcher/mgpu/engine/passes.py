@@ -10,7 +10,7 @@ import tensorflow as tf
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import Named
 from mgpu.engine.chain import Chain
-from mgpu.engine.cut import Part, Tensors, trace
+from mgpu.engine.cut import Part, Tensors, Trace, trace
 from mgpu.engine.feed import Micro
 from mgpu.engine.layout import Plan
 from mgpu.engine.store import Store
@@ -56,10 +56,14 @@ class Passes(Protocol):
 
 
 class BlockPasses:
-    def __init__(self, block: Block, chain: Chain, store: Store, plan: Plan) -> None:
+    def __init__(
+        self, block: Block, chain: Chain, store: Store, plan: Plan, traced: Trace | None = None
+    ) -> None:
         self._block, self._chain, self._store, self._xla = block, chain, store, plan.xla
         recompute = plan.recompute[block.name]
-        self._trace = trace(chain, block, recompute, fuse=plan.xla == "kernels", sliced=plan.along_time)
+        self._trace = traced or trace(
+            chain, block, recompute, fuse=plan.xla == "kernels", sliced=plan.along_time
+        )
         self._parts = self._trace.parts(recompute)
         self._functions = [self._compile(part) for part in self._parts]
         self._sources = [name for name in block.reads if name not in chain.fields]

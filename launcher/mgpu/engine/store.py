@@ -5,17 +5,19 @@ working weights and gradients, but owns only an equal part: it receives that par
 updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from mgpu.comm.buffers import view, zeros
+from mgpu.comm.buffers import view, write, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain
-from mgpu.engine.layout import Plan
+from mgpu.engine.layout import PIECE, Plan
 from mgpu.engine.split import ceil_div, padded
 from mgpu.model import Block
 
@@ -74,6 +76,32 @@ class Store:
                     offset += padded(slots[-1].count, weight.shape)
                 self.buckets.append(Bucket(slots, users, holders, dtype, rank))
                 self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
+
+    @functools.cached_property
+    def _gradient_pieces(self) -> list[tf.Tensor]:
+        return [
+            view(b.gradients, i, min(PIECE, b.size - i))
+            for b in self.buckets
+            for i in range(0, b.size, PIECE)
+        ]
+
+    def clear(self) -> None:
+        """Zeroes the gradients."""
+        nothing = tf.zeros([max(map(len, self._gradient_pieces), default=0)])
+        for part in self._gradient_pieces:
+            write(part, tf.slice(nothing, [0], part.shape))
+
+    def load(self, path: str, flat: np.ndarray) -> None:
+        """Takes what this rank holds of a weight from all its elements."""
+        if path not in self._places:
+            return
+        bucket, slot = self._places[path]
+        for done in range(0, slot.count, PIECE):
+            values = flat[slot.start + done : slot.start + min(done + PIECE, slot.count)]
+            values = np.pad(values, (0, padded(len(values)) - len(values)))
+            write(
+                view(bucket.weights, slot.offset + done, len(values)), tf.cast(values, bucket.weights.dtype)
+            )
 
     def _range(self, weight: keras.Variable, rows: range | None) -> tuple[Bucket, int, int]:
         bucket, slot = self._places[weight.path]

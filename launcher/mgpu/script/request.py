@@ -19,3 +19,9 @@ class Request(BaseModel):
     hardware: Hardware
     dry_run: bool
     """Stop at the first `fit`, once its plan is shown."""
+    failures: int = 0
+    """Times that the first step has run out of memory. Each halves the room that the plan may work in."""
+
+
+class Halt(BaseException):
+    """Ends the script, past its own `except Exception`. Holds an error, or the reason for the launcher."""

@@ -1,0 +1,65 @@
+"""A chain's profile, from traces of its blocks at the shape that a `Reader` asks for."""
+
+import math
+
+from mgpu.engine.chain import Chain
+from mgpu.engine.cut import trace
+from mgpu.engine.initial import draw_shape
+from mgpu.engine.store import grouped
+from mgpu.model import Block, Lookup, Total
+from mgpu.plan.graphs import Reader
+from mgpu.plan.profile import BucketProfile, LinkProfile, Profile, gradient_name
+from mgpu.recipe.settings import Recompute
+
+WAYS: list[list[Recompute]] = [["none", "block"], ["time"]]
+"""To recompute, in groups that share a trace."""
+
+
+def profile_of(chain: Chain, reader: Reader, ways: list[Recompute], fuse: bool) -> Profile:
+    links = []
+    for link in chain.links:
+        reads = [name for name in link.reads if name not in chain.fields]
+        profile = LinkProfile(name=link.name, kind="block", reads=reads, writes=list(link.writes))
+        if isinstance(link, Block):
+            traced = trace(chain, link, ways[0], fuse)
+            names = [
+                *((x, name) for x, name in zip(traced.inputs, link.reads, strict=False) if name in reads),
+                *zip(traced.outputs, link.writes, strict=False),
+                *zip(traced.d_outputs, map(gradient_name, link.writes), strict=False),
+            ]
+            loops = any(op.type.endswith("While") for op in traced.graph.get_operations())
+            profile.passes = {
+                way: reader.passes(traced, way, names) for way in ways if loops or way != "time"
+            }
+        elif isinstance(link, Total):
+            profile.kind, profile.ids = "total", reader.polynomial(0).tolist()
+        else:
+            table, ids = (
+                (link.table, link.ids) if isinstance(link, Lookup) else (link.layer.table, link.targets)
+            )
+            profile.kind = "lookup" if isinstance(link, Lookup) else "loss"
+            profile.table = (table.size, table.width)
+            profile.ids = reader.polynomial(chain.specs[ids].shape.num_elements()).tolist()
+        links.append(profile)
+    buckets = [
+        BucketProfile(
+            users=users,
+            by_rows=by_rows,
+            itemsize=dtype.size,
+            weights={weight.path: tuple(weight.shape) for weight in weights},
+            drawn=max(math.prod(draw_shape(weight)) for weight in weights),
+        )
+        for users, by_rows, dtype, weights in grouped(chain)
+    ]
+    tensors = {
+        name: reader.size(spec).tolist() for name, spec in chain.specs.items() if name not in chain.fields
+    }
+    return Profile(links=links, buckets=buckets, tensors=tensors, causal=chain.causal)
+
+
+def merged(profile: Profile, *others: Profile) -> Profile:
+    """With the passes of all."""
+    for other in others:
+        for link, same in zip(profile.links, other.links, strict=True):
+            link.passes |= same.passes
+    return profile

@@ -1,0 +1,142 @@
+"""Choosing how a compiled model trains: on the engine, mirrored, or with Keras's own step on one device."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mgpu.errors import InputError
+from mgpu.files import write_whole
+from mgpu.recipe.settings import Parallel
+from mgpu.script import losses, planning
+from mgpu.script.calls import Findings, Normalization, examine
+from mgpu.script.crew import Crew
+from mgpu.script.division import Division
+from mgpu.script.driver import Driver
+from mgpu.script.graphs import Unsplittable, leaves
+from mgpu.script.mirror import Mirror
+from mgpu.script.outline import Outline
+from mgpu.script.request import Halt, Request
+from mgpu.script.update import Rule, unwrapped
+
+Session = Driver | Mirror
+
+
+def overridden(model: keras.Model, *names: str) -> list[str]:
+    return [n for n in names if getattr(getattr(model, n), "__func__", None) is not getattr(keras.Model, n)]
+
+
+def _forward(model: keras.Model, data: Any) -> Any:
+    x = keras.utils.unpack_x_y_sample_weight(data)[0]
+    return model(x, training=True) if model._call_has_training_arg else model(x)
+
+
+def _require_stock_step(model: keras.Model, data: Any) -> None:
+    if hooks := overridden(model, "train_step", "compute_loss", "compute_metrics"):
+        raise Unsplittable(f"it has its own {hooks[0]}")
+    if not (model._compile_loss and model.trainable_weights):
+        raise Unsplittable("it has no compiled loss, or nothing to train")
+    if not all(isinstance(x, tf.Tensor | None) for x in tf.nest.flatten(data)):
+        raise Unsplittable("its batches are sparse or ragged")
+
+
+class Chooser:
+    def __init__(self, crew: Crew, request: Request, run: Path, report: Callable[..., None]) -> None:
+        self._crew, self._request, self._run, self._report = crew, request, run, report
+        self._said: set[str] = set()
+        self._pinned = request.pins not in (Parallel(), Parallel(data=crew.world.size))
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._report("note", text=text)
+
+    def build(self, model: keras.Model, data: Any) -> None:
+        """Creates the variables that Keras's first step would. A stock step's optimizer is left for later."""
+
+        def step(data: Any) -> None:
+            if overridden(model, "train_step"):
+                model.train_step(data)
+                return
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+            predictions = _forward(model, data)
+            model._compute_loss(x, y, predictions, weights)
+            model.compute_metrics(x, y, predictions, weights)
+
+        if not model.run_eagerly:
+            tf.function(step, autograph=False).get_concrete_function(data)
+
+    def choose(self, model: keras.Model, data: Any, specs: list[tf.TensorSpec]) -> Session | None:
+        ranks, asked = self._crew.world.size, self._pinned or self._request.failures > 0
+        custom = overridden(model, "train_step", "compute_loss")
+        findings = functools.cache(
+            lambda: examine(model.train_step if custom else functools.partial(_forward, model), data)
+        )
+        if model.run_eagerly or model._distribute_strategy:
+            if ranks > 1 or asked:
+                raise Unsplittable(
+                    "it runs eagerly" if model.run_eagerly else "it has a tf.distribute strategy"
+                )
+            return None
+        try:
+            if driver := self._drive(model, data, specs, findings, asked):
+                return driver
+        except Unsplittable as obstacle:
+            if asked:
+                way = (
+                    "Leave out --layout and --set" if self._pinned else "Use more devices or a smaller batch"
+                )
+                text = f"{model.name} needs all its weights and one pass on each device, because {obstacle}."
+                raise Halt(InputError(f"{text} {way}.")) from None
+        if ranks == 1:
+            self.say(f"{model.name} trains with Keras's own step.")
+            return None
+        mirror = Mirror(self._crew, model, findings(), data)
+        self.say(f"{model.name} trains on {ranks} devices, each with all weights and a share of the batch.")
+        for other, reason in findings().unsplittable.items():
+            self.say(f"Every device runs the model {other.name} on the whole batch, because {reason}.")
+        self._say_differences(model, findings())
+        return mirror
+
+    def _drive(
+        self, model: keras.Model, data: Any, specs: Any, findings: Callable[[], Findings], asked: bool
+    ) -> Driver | None:
+        """Returns None if the engine would gain nothing."""
+        request = self._request
+        _require_stock_step(model, data)
+        rule = Rule.of(model.optimizer, model.trainable_weights)
+        first = Division(Outline(model, data, [*map(tf.TensorSpec.from_tensor, leaves(data))], training=True))
+        if not (asked or planning.gains(first, request)):
+            return None
+        if findings().normalises:
+            raise Unsplittable(f"{Normalization.__name__} needs all rows at once")
+        if findings().means.get(model) != [[]]:
+            raise Unsplittable(findings().unsplittable.get(model, "a layer adds a loss or keeps a state"))
+        if not first.loss:
+            losses.require_additive(model, data)
+        report = planning.plan(model, data, sum(index is not None for index, _ in rule.kinds(1)), request)
+        plain = planning.keras_bytes(first.outline, request.hardware.count)
+        if not (report.fits or asked) and plain < report.memory_limit:
+            return None
+        division = Division(Outline(model, data, specs, training=True))
+        chain = division.sent(report)
+        write_whole(self._run / "plan.json", report.model_dump_json(indent=1))
+        if request.dry_run or not report.fits:
+            raise Halt("plan")
+        self._report("plan", model=model.name)
+        self._say_differences(model, findings())
+        if division.clips:
+            self.say("The sharded loss keeps probabilities below 1e-7, which Keras would clip here.")
+        return Driver(self._crew, division, chain, rule, report, data)
+
+    def _say_differences(self, model: keras.Model, findings: Findings) -> None:
+        if findings.random:
+            self.say(f"Dropout and noise in {model.name} draw other random numbers than in Keras alone.")
+        tables = (p for p in model._flatten_layers() if isinstance(p, keras.layers.Embedding) and p.trainable)
+        if getattr(unwrapped(model.optimizer), "clipnorm", None) and any(tables):
+            self.say(
+                "clipnorm takes the true norm of an Embedding's gradient. Keras counts repeated ids apart."
+            )

@@ -1,0 +1,131 @@
+"""A model's forward pass as steps between named tensors, and what one trace shows of those tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import get_keras_mask
+from keras.src.models.functional import Functional, unpack_singleton
+
+from mgpu.engine.cut import descendants
+from mgpu.script.graphs import leaves, like, traced
+from mgpu.script.losses import Term, terms
+
+Values = dict[str, Any]
+
+
+def mask_name(name: str) -> str:
+    return f"{name} mask"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One node of a Functional model."""
+
+    node: Any
+    reads: dict[int, str]
+    """By the id of Keras's own tensor."""
+    writes: list[str]
+
+    @property
+    def layer(self) -> Any:
+        """A layer, or one of `keras.ops`."""
+        return self.node.operation
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return getattr(self.layer, "weights", [])
+
+    def run(self, values: Values) -> None:
+        args, kwargs = self.node.arguments.fill_in({key: values[name] for key, name in self.reads.items()})
+        values.update(zip(self.writes, keras.tree.flatten(self.layer(*args, **kwargs)), strict=True))
+
+
+class _Caller(keras.Layer):
+    """Layers learn whether they are training from the layer that calls them."""
+
+    def call(self, _: tf.Tensor, work: Any, training: bool | None = None) -> tf.Tensor:
+        work()
+        return _
+
+
+def as_one_call(work: Any, training: bool) -> None:
+    caller = _Caller(name="model", dtype="float32", autocast=False)
+    caller.built = True
+    caller(tf.zeros([]), work=work, training=training)
+
+
+class Outline:
+    """A model that is not a graph of layers has no steps: `predictions` calls it whole."""
+
+    def __init__(self, model: keras.Model, data: Any, specs: Sequence[tf.TensorSpec], training: bool) -> None:
+        self.model, self.training = model, training
+        self._template = keras.utils.unpack_x_y_sample_weight(like(data, map(tf.TensorSpec.from_spec, specs)))
+        plain = type(model).call is keras.Sequential.call
+        graph = model._functional if plain else model if type(model).call is Functional.call else None
+        self._graph: Any = graph
+        self.steps: list[Step] = []
+        self.inputs = [f"x{i}" for i, _ in enumerate(graph.inputs if graph else leaves(self._template[0]))]
+        self.labels = [f"y{i}" for i, _ in enumerate(leaves(self._template[1:]))]
+        self.outputs = self._read_graph() if graph else self.inputs
+        """What `predictions` reads."""
+        self.values: Values = {}
+        self.terms: list[Term] = []
+        self.graph, self.data, _ = traced(lambda *flat: self._trace(like(data, flat)), specs)
+        handles = {id(outer): inner.op for outer, inner in self.graph.captures}
+        used = [(v, handles[id(v.handle)]) for v in self.graph.variables if id(v.handle) in handles]
+        trainable = {id(v._value) for v in model.trainable_weights}
+        self._learnt = descendants(self.graph, {op for _, op in used})
+        self._trained = descendants(self.graph, {op for v, op in used if id(v) in trainable})
+
+    def _read_graph(self) -> list[str]:
+        names = {id(x): name for x, name in zip(self._graph.inputs, self.inputs, strict=True)}
+        for _, nodes in sorted(self._graph._nodes_by_depth.items(), reverse=True):
+            for node in (node for node in nodes if node.operation and not node.is_input):
+                reads = {id(x): names[id(x)] for x in node.input_tensors}
+                first = f"{node.operation.name}:{len(self.steps)}"
+                writes = [first, *(f"{first}.{i}" for i in range(1, len(node.outputs)))]
+                names |= zip(map(id, node.outputs), writes, strict=True)
+                self.steps.append(Step(node, reads, writes))
+        return [names[id(x)] for x in self._graph.outputs]
+
+    def _trace(self, data: Any) -> None:
+        x, *labels = keras.utils.unpack_x_y_sample_weight(data)
+        values = self.values
+        values.update(
+            zip(self.inputs, self._graph._standardize_inputs(x) if self._graph else leaves(x), strict=True)
+        )
+        values.update(zip(self.labels, leaves(labels), strict=True))
+        predictions = self.predictions(values, self.steps)
+        values |= {
+            mask_name(name): mask for name, x in values.items() if (mask := get_keras_mask(x)) is not None
+        }
+        self.terms = terms(self.model, *self.truth(values), predictions)
+
+    def run(self, values: Values, steps: Sequence[Step]) -> None:
+        as_one_call(lambda: [step.run(values) for step in steps], self.training)
+
+    def predictions(self, values: Values, steps: Sequence[Step]) -> Any:
+        """Runs the last steps."""
+        self.run(values, steps)
+        outputs = [values[name] for name in self.outputs]
+        if self._graph:
+            return unpack_singleton(keras.tree.pack_sequence_as(self._graph._outputs_struct, outputs))
+        mode = {"training": self.training} if self.model._call_has_training_arg else {}
+        return self.model(like(self._template[0], outputs), **mode)
+
+    def truth(self, values: Values) -> tuple[Any, Any]:
+        """The targets and sample weights."""
+        return like(self._template[1:], (values[name] for name in self.labels))
+
+    def given(self, x: Any) -> bool:
+        """Whether the batch alone decides this tensor, and it has the batch's rows."""
+        return tf.is_tensor(x) and self.independent(x) and x.shape[:1] == self.data[0].shape[:1]
+
+    def independent(self, x: tf.Tensor) -> bool:
+        return x.op not in self._learnt
+
+    def trained(self, name: str) -> bool:
+        return self.values[name].op in self._trained

@@ -1,0 +1,131 @@
+"""A model's call spread over the ranks by rows, which gives every rank the results of the whole call.
+
+So a training step can be left as it is, whatever it does with them. Two operations lead between what all
+ranks have alike and what each has of its own, and each is the other's gradient, to any order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import get_keras_mask, set_keras_mask
+
+from mgpu.engine.cut import Tensors
+from mgpu.script.calls import Isolated, Normalization, count_rows, pick_rows, seeds, weight_values
+
+OWN_SCOPE = "own_rows"
+"""Random operations under this name draw other numbers on each rank."""
+SEED_STRIDE = 1_000_003
+_ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
+
+
+class Rows:
+    def __init__(self, rank: tf.Tensor, ranks: int, total: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        """`total` sums a flat float32 tensor over the ranks."""
+        self._rank, self._ranks, self._total = rank, ranks, total
+
+    def summed(self, tensors: Tensors) -> Tensors:
+        @tf.custom_gradient
+        def run(*own: tf.Tensor) -> Any:
+            flat = self._total(tf.concat([tf.reshape(tf.cast(x, tf.float32), [-1]) for x in own], 0))
+            parts = tf.split(flat, tf.stack([tf.size(x) for x in own]), num=len(own))
+            shaped = [tf.reshape(tf.cast(p, x.dtype), tf.shape(x)) for p, x in zip(parts, own, strict=True)]
+            return shaped, lambda *d: self.entering([*map(tf.convert_to_tensor, d)])
+
+        return tf.nest.flatten(run(*tensors)) if tensors else []
+
+    def entering(self, tensors: Tensors) -> Tensors:
+        """Marks tensors that all ranks have alike as going into work that differs."""
+
+        @tf.custom_gradient
+        def run(*alike: tf.Tensor) -> Any:
+            return [*map(tf.identity, alike)], lambda *d: self.summed([*map(tf.convert_to_tensor, d)])
+
+        return tf.nest.flatten(run(*tensors)) if tensors else []
+
+    def call(self, model: keras.Model, arguments: Any, means: list[bool]) -> Any:
+        rows = count_rows(arguments)
+        first, end = (rows * rank // self._ranks for rank in (self._rank, self._rank + 1))
+        present, share = tf.cast(end > first, tf.float32), tf.cast((end - first) / rows, tf.float32)
+
+        def own(x: tf.Tensor) -> tf.Tensor:
+            """A rank without rows works on one all the same, and counts it for nothing."""
+            x = self.entering([x])[0] if x.dtype.is_floating else x
+            return x[first : tf.maximum(end, first + 1)]
+
+        def whole(x: tf.Tensor) -> tf.Tensor:
+            margins = [[first, rows - end], *[[0, 0]] * (x.shape.rank - 1)]
+            return tf.pad(tf.cast(x[: end - first], tf.float32), margins)
+
+        weights, offset = weight_values(model), tf.stack([self._rank * SEED_STRIDE, 0])
+        values = [*zip((v for v, _ in weights), self.entering([x for _, x in weights]), strict=True)]
+        values += [(state, state.value + tf.cast(offset, state.dtype)) for state in seeds(model)]
+        with tf.name_scope(OWN_SCOPE), patch.object(Normalization, "_moments", self._moments(present)):
+            call = Isolated(model, pick_rows(arguments, own), values)
+
+        outputs = [x for x in tf.nest.flatten(call.outputs) if tf.is_tensor(x)]
+        parts = [_before_activation(x) for x in outputs]
+        parts += [mask for x in outputs if (mask := get_keras_mask(x)) is not None]
+        pairs = zip(call.figures, means, strict=True)
+        figures = [tf.cast(x, tf.float32) * (share if mean else present) for x, mean in pairs]
+        totals = self.summed([*map(whole, parts), *figures])
+        joined = {id(x): _rows_like(total, x) for x, total in zip(parts, totals, strict=False)}
+
+        sums = iter(totals[len(parts) :])
+        for (layer, loss), total in zip(call.losses, sums, strict=False):
+            layer.add_loss(tf.cast(total, loss.dtype))
+        for (variable, _), total in zip(call.others, sums, strict=True):
+            variable.assign_add(total if "float" in variable.dtype else tf.round(total))
+        for variable, value in call.statistics:
+            variable.assign(value)
+        for state, value in call.seeds:
+            state.assign(value - tf.cast(offset, state.dtype))
+
+        def restored(x: Any) -> Any:
+            if not tf.is_tensor(x):
+                return x
+            logits = result = joined[id(_before_activation(x))]
+            if _before_activation(x) is not x:
+                result = _ACTIVATIONS[x.op.type](logits)
+                result._keras_logits = logits
+            set_keras_mask(result, joined.get(id(get_keras_mask(x))))
+            return result
+
+        static = next(x.shape[0] for x in tf.nest.flatten(arguments) if tf.is_tensor(x) and x.shape.rank)
+        for x in joined.values():
+            x.set_shape([static, *x.shape[1:]])
+        return tf.nest.map_structure(restored, call.outputs)
+
+    def _moments(self, present: tf.Tensor) -> Callable[..., Any]:
+        """Batch normalisation's mean and variance over all ranks' rows, from those of each."""
+        local = Normalization._moments
+
+        def moments(layer: Normalization, x: tf.Tensor, mask: tf.Tensor | None) -> tuple[Any, Any]:
+            mean, variance = local(layer, x, mask)
+            count = tf.size(x) if mask is None else tf.math.count_nonzero(mask)
+            own = tf.stack([mean, variance, tf.ones_like(mean) * tf.cast(count, mean.dtype) * present])
+            slot = tf.reshape(tf.one_hot(self._rank, self._ranks), [1, -1, *[1] * mean.shape.rank])
+            means, variances, counts = tf.unstack(self.entering(self.summed([own[:, None] * slot]))[0], 3)
+            shares = tf.stop_gradient(tf.math.divide_no_nan(counts, tf.reduce_sum(counts, 0)))
+            mean = tf.reduce_sum(shares * means, 0)
+            return mean, tf.reduce_sum(shares * (variances + tf.square(means - mean)), 0)
+
+        return moments
+
+
+def _before_activation(x: tf.Tensor) -> tf.Tensor:
+    """Keras's losses go back to the logits when they can, so it is those that travel."""
+    return x.op.inputs[0] if x.op.type in _ACTIVATIONS else x
+
+
+def _rows_like(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(tf.cast(total, part.dtype), [None, *part.shape[1:]])
+
+
+def total_of(world: Any, flat: tf.Tensor) -> tf.Tensor:
+    everyone, count = tuple(range(world.size)), len(flat)
+    padded = tf.pad(flat, np.array([[0, -count % world.size]])) if count % world.size else flat
+    return tf.slice(world.gathered(everyone, world.summed(everyone, padded)), [0], [count]) if count else flat
