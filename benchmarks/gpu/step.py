@@ -15,7 +15,7 @@ from tape import Value
 from mgpu.engine import optimizer
 from mgpu.engine.chain import Chain
 from mgpu.engine.cut import Tensors, trace
-from mgpu.engine.layout import PIECE, SLOTS, Plan
+from mgpu.engine.layout import SLOTS, Plan
 from mgpu.engine.split import ceil_div, chunk_size, padded
 from mgpu.engine.store import grouped
 from mgpu.layers.tracing import Options, tracing, wide
@@ -226,11 +226,11 @@ def record_update(recorder: Recorder, chain: Chain, plan: Plan, name: str) -> No
         size = sum(padded(int(np.prod(x.shape)) // shards, x.shape) for x in members)
         share = padded(ceil_div(size, layout.data // shards))
         kinds = (optimizer.WEIGHTS, *SLOTS[name])[dtype == tf.float32 :]
-        for first in range(0, share, PIECE):
-            shape = [min(PIECE, share - first)]
+        for first in range(0, share, plan.piece):
+            shape = [min(plan.piece, share - first)]
             weights, gradient = (recorder.given(shape, x, state=True) for x in (dtype, tf.float32))
             state = [recorder.given(shape, tf.float32, state=True, positive=True) for _ in kinds]
             call(_squares, [gradient])
             call(_copy, call(_updater(kinds), [weights, gradient, scale, rate], state), [weights])
-        for first in range(0, size, PIECE):
-            call(_clear, [], [recorder.given([min(PIECE, size - first)], tf.float32, state=True)])
+        for first in range(0, size, plan.piece):
+            call(_clear, [], [recorder.given([min(plan.piece, size - first)], tf.float32, state=True)])

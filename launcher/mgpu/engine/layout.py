@@ -17,7 +17,10 @@ SHORT_TILE = 640
 """On CPU, compiling the loss for a tile of no more words, at each chunk size, costs more than it saves."""
 
 PIECE = 1 << 21
-"""Elements that the optimizer updates at once, which bounds its scratch memory."""
+"""Elements that the optimizer updates at once on CPU, which bounds its scratch memory."""
+
+GPU_PIECE = 1 << 24
+"""A GPU would finish a smaller piece long before the host has asked for the next."""
 
 
 @dataclass(frozen=True)
@@ -92,5 +95,6 @@ class Plan(BaseModel):
     loss_chunk: int
     loss_tile: int
     """Words whose logits are made in one product."""
+    piece: int = PIECE
     costs: list[Cost]
     """Of each stage. They order the schedule."""

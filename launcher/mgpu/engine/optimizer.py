@@ -11,7 +11,7 @@ import tensorflow as tf
 from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import view, write
 from mgpu.comm.world import World
-from mgpu.engine.layout import PIECE, SLOTS
+from mgpu.engine.layout import SLOTS
 from mgpu.engine.store import Bucket, Store
 
 Reader = Callable[[str, int, np.ndarray], None]
@@ -52,24 +52,24 @@ def _squares(gradient: tf.Tensor) -> tf.Tensor:
 
 
 class Optimizer:
-    def __init__(self, name: str, store: Store, world: World, fuse: bool) -> None:
+    def __init__(self, name: str, store: Store, world: World, fuse: bool, piece: int) -> None:
         self.kinds = (WEIGHTS, *SLOTS[name])
         self._name, self._world, self._fuse = name, world, fuse
-        self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
+        self._pieces = {bucket: list(self._cut(bucket, piece)) for bucket in store.buckets}
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
         self._update, self._squares = (
             {jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares)
         )
         self._gradients = [
-            view(bucket.gradients, first, min(PIECE, bucket.size - first))
+            view(bucket.gradients, first, min(piece, bucket.size - first))
             for bucket in store.buckets
-            for first in range(0, bucket.size, PIECE)
+            for first in range(0, bucket.size, piece)
         ]
 
-    def _cut(self, bucket: Bucket) -> Iterator[_Piece]:
+    def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
-        for first in range(bucket.first, bucket.first + bucket.share, PIECE):
-            count = min(PIECE, bucket.first + bucket.share - first)
+        for first in range(bucket.first, bucket.first + bucket.share, piece):
+            count = min(piece, bucket.first + bucket.share - first)
             state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
             views = view(bucket.weights, first, count), view(bucket.gradients, first, count)
             yield _Piece(first, *views, state, fused=self._fuse and count >= _WORTH_COMPILING)

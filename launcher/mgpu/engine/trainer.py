@@ -57,7 +57,7 @@ class Trainer:
         self._chain = Chain(self.task, data, plan.precision)
         self.store = Store(self._chain, plan, world.rank)
         self.executor = Executor(self._chain, self.store, plan, world)
-        self.optimizer = Optimizer(self.settings.optimizer, self.store, world, fuse=plan.xla != "none")
+        self.optimizer = Optimizer(self.settings.optimizer, self.store, world, plan.xla != "none", plan.piece)
         splitter = Splitter(
             plan.layout,
             self.settings.batch_size,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mgpu.comm import ALIGNMENT
-from mgpu.engine.layout import PIECE, SHORT_TILE
+from mgpu.engine.layout import SHORT_TILE
 from mgpu.engine.schedule import Instruction
 from mgpu.engine.split import ceil_div
 from mgpu.plan.problem import Choice
@@ -162,7 +162,7 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> Memory:
     peak += split.size(choice.crossing(span.start)) + split.size(choice.crossing(span.stop))  # In transit.
 
     buckets = list(choice.buckets(stage))
-    piece = min(PIECE, max((elements for _, elements, _ in buckets), default=0))
+    piece = min(choice.problem.piece, max((elements for _, elements, _ in buckets), default=0))
     drawing = 4 * _DRAW_COPIES * max((bucket.drawn for bucket, _, _ in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mgpu.engine.layout import Layout
+from mgpu.engine.layout import GPU_PIECE, PIECE, Layout
 from mgpu.engine.split import Splitter
 from mgpu.plan.profile import BucketProfile, LinkProfile, PassProfile, Profile, Rates
 from mgpu.recipe.settings import Parallel, Precision, Recompute, Xla
@@ -50,6 +50,10 @@ class Problem:
         """Small enough for a processor's cache, or large enough to fill a GPU; and at most 64 tiles."""
         rows = self.profile.links[-1].table[0]
         return max(2048 if self.cores else 16384, 1 << (rows // 64).bit_length())
+
+    @property
+    def piece(self) -> int:
+        return PIECE if self.cores else GPU_PIECE
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,7 @@ def describe(estimates: list[Estimate]) -> Report:
         along_time=choice.along_time,
         loss_chunk=choice.loss_chunk,
         loss_tile=problem.loss_tile,
+        piece=problem.piece,
         costs=list(best.costs),
         fits=best.fits,
         peak_bytes=[best.memories[layout.place(rank)[0]].peak for rank in range(layout.ranks)],

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from mgpu.engine.layout import PIECE, Cost, Layout
+from mgpu.engine.layout import Cost, Layout
 from mgpu.engine.split import Splitter, bucket, ceil_div, chunk_size
 from mgpu.plan import links
 from mgpu.plan.problem import Choice, Problem
@@ -130,10 +130,10 @@ def stage_costs(choice: Choice) -> tuple[Cost, ...]:
 
 def update_seconds(choice: Choice, stage: int) -> float:
     """Summing the gradients, the update itself, and sharing the new weights."""
-    rates, total = choice.problem.rates, 0.0
+    rates, piece, total = choice.problem.rates, choice.problem.piece, 0.0
     for profile, elements, holders in choice.buckets(stage):
         own = elements / holders
-        total += (4 * np.ceil(own / PIECE) + np.ceil(elements / PIECE)) * rates.calls
+        total += (4 * np.ceil(own / piece) + np.ceil(elements / piece)) * rates.calls
         total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
         total += (
             2 * (holders > 1) * rates.transfers
