@@ -1,7 +1,6 @@
 """Making this process the sole user of its device, before and just after TensorFlow is imported."""
 
 import os
-import sys
 
 import psutil
 
@@ -26,7 +25,6 @@ def environment(device: Device) -> dict[str, str]:
 
 
 def claim(device: Device) -> None:
-    assert "tensorflow" not in sys.modules, "TensorFlow was imported before the rank claimed its device"
     os.environ.update(environment(device))
     os.sched_setaffinity(0, device.cores)
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from mgpu.data.sources import stamp
+from mgpu.errors import InputError
 from mgpu.recipe.settings import Settings
 
 if TYPE_CHECKING:
@@ -182,8 +184,9 @@ class Task(ABC):
     The callable takes `model` and `data`, whose annotations give the settings of those recipe sections.
     """
 
+    model: Any
     data: Any
-    """The recipe's section. `files` below are a value of its `train` or `valid`."""
+    """The recipe's sections. `files` below are a value of `data.train` or `data.valid`."""
 
     metrics: ClassVar[dict[str, Literal["highest", "lowest"]]] = {}
     """The scores that `train.validate_by` may name, and which end of each is best."""
@@ -196,13 +199,15 @@ class Task(ABC):
     generation: ClassVar[type[Settings]] = Settings
     """These two are the options of `mgpu evaluate` and `mgpu generate`."""
 
-    @abstractmethod
     def preparation(self) -> Sequence[Any]:
         """Everything that `learn` and `store` depend on. A path stands for its file's contents."""
+        values = [x for section in (self.model, self.data) for key, x in section if key != "import_from"]
+        flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
+        return [stamp(sorted(x.rglob("*"))) if isinstance(x, Path) and x.is_dir() else x for x in flat]
 
-    @abstractmethod
     def sample(self, folder: Path) -> dict[Split, Any]:
         """Writes the built-in data. Returns the files of each split."""
+        raise InputError("This model has no built-in sample. Set data.train.")
 
     def learn(self, folder: Path, files: Any) -> None:  # noqa: B027
         """Writes what the training data decides, such as dictionaries, as `*.json` or `*.model` files.

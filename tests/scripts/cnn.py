@@ -18,10 +18,18 @@ model = keras.Sequential(
     ],
     name="cnn",
 )
-model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy", metrics=["accuracy"])
+model.compile(
+    keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy", metrics=["accuracy"]
+)
 schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 # The last batch has two rows, fewer than three ranks.
 history = model.fit(
-    x, y, batch_size=19, epochs=3, validation_split=0.2, class_weight={0: 2, 1: 1, 2: 1, 3: 0.5}, callbacks=[schedule]
+    x,
+    y,
+    batch_size=19,
+    epochs=3,
+    validation_split=0.2,
+    class_weight={0: 2, 1: 1, 2: 1, 3: 0.5},
+    callbacks=[schedule],
 )
 results = history.history | {"predictions": model.predict(x[:3]), "moving": model.layers[1].moving_variance}

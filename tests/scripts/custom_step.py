@@ -10,7 +10,9 @@ class Gan(keras.Model):
     def __init__(self):
         super().__init__(name="custom_step")
         self.generator = keras.Sequential([keras.Input((3,)), layers.Dense(8, "tanh"), layers.Dense(5)])
-        self.critic = keras.Sequential([keras.Input((5,)), layers.Dense(8, "tanh"), layers.Dense(1, use_bias=False)])
+        self.critic = keras.Sequential(
+            [keras.Input((5,)), layers.Dense(8, "tanh"), layers.Dense(1, use_bias=False)]
+        )
         self.seed = keras.random.SeedGenerator(1)
         self.penalty = tf.Variable(1.0, trainable=False)
         self.trackers = [keras.metrics.Mean("critic"), keras.metrics.Mean("generator")]
@@ -29,7 +31,10 @@ class Gan(keras.Model):
                 scores = self.critic(real, training=True)
             slopes = tf.norm(inner.gradient(scores, real), axis=1)
             fooled = tf.reduce_mean(self.critic(fake, training=True))
-            losses = [fooled - tf.reduce_mean(scores) + self.penalty * tf.reduce_mean((slopes - 1) ** 2), -fooled]
+            losses = [
+                fooled - tf.reduce_mean(scores) + self.penalty * tf.reduce_mean((slopes - 1) ** 2),
+                -fooled,
+            ]
         parts = zip([self.critic, self.generator], losses, self.optimizers, self.trackers, strict=True)
         for part, loss, optimizer, tracker in parts:
             gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, part.trainable_weights), 1.0)
@@ -47,4 +52,6 @@ def anneal(batch, logs):
 model = Gan()
 model.compile()
 callback = keras.callbacks.LambdaCallback(on_train_batch_end=anneal)
-results = model.fit(np.random.rand(28, 5).astype("float32"), batch_size=8, epochs=2, callbacks=[callback], verbose=0).history
+results = model.fit(
+    np.random.rand(28, 5).astype("float32"), batch_size=8, epochs=2, callbacks=[callback], verbose=0
+).history

@@ -3,7 +3,9 @@ import numpy as np
 from keras import layers
 
 x, y = np.random.rand(36, 8, 8, 3).astype("float32"), keras.utils.to_categorical(np.arange(36) % 3)
-base = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU()])
+base = keras.Sequential(
+    [keras.Input((8, 8, 3)), layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU()]
+)
 base.trainable = False
 scale = layers.Normalization()
 scale.adapt(x)

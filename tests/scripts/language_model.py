@@ -19,7 +19,9 @@ model = keras.Sequential(
     ],
     name="language_model",
 )
-model.compile(keras.optimizers.Adam(0.05, global_clipnorm=0.5), "sparse_categorical_crossentropy", metrics=["accuracy"])
+model.compile(
+    keras.optimizers.Adam(0.05, global_clipnorm=0.5), "sparse_categorical_crossentropy", metrics=["accuracy"]
+)
 sums = []
 history = model.fit(
     ids[:49, :-1],
@@ -33,7 +35,9 @@ history = model.fit(
         callbacks.ModelCheckpoint(folder / "best.keras", save_best_only=True),
         callbacks.CSVLogger(folder / "log.csv", append=True),
         callbacks.TensorBoard(folder / "board"),
-        callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: sums.append(np.abs(model.get_weights()[-1]).mean())),
+        callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: sums.append(np.abs(model.get_weights()[-1]).mean())
+        ),
     ],
     verbose=0,
 )

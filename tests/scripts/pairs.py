@@ -22,11 +22,15 @@ class Matcher(keras.Model):
 
 names = tf.constant(np.random.choice(list("abcdefg"), size=(24, 4)))
 lookup = layers.StringLookup(vocabulary=list("abcdef"))
-encoder = keras.Sequential([keras.Input((4,), dtype="string"), lookup, layers.Embedding(7, 4), layers.LSTM(5)], name="pairs")
+encoder = keras.Sequential(
+    [keras.Input((4,), dtype="string"), lookup, layers.Embedding(7, 4), layers.LSTM(5)], name="pairs"
+)
 encoder.compile("adam", contrastive)
 results = encoder.fit(names, np.arange(24) % 4, batch_size=12, epochs=2, verbose=0).history
 
 matcher = Matcher(encoder)
 matcher.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-history = matcher.fit((names, names[:, ::-1]), np.arange(24) % 8, batch_size=8, epochs=2, shuffle=False, verbose=0)
+history = matcher.fit(
+    (names, names[:, ::-1]), np.arange(24) % 8, batch_size=8, epochs=2, shuffle=False, verbose=0
+)
 results["matched"] = history.history["loss"]

@@ -16,6 +16,8 @@ x = layers.Bidirectional(layers.LSTM(6, return_sequences=True))(x)
 x = layers.GRU(5, go_backwards=True)(x)
 x = layers.Dense(6, "tanh", kernel_regularizer=keras.regularizers.L1L2(0.001, 0.01))(x)
 model = keras.Model(text, layers.Dense(1, "sigmoid")(x), name="text_classifier")
-model.compile(keras.optimizers.RMSprop(0.01), "binary_crossentropy", metrics=["accuracy", keras.metrics.AUC()])
+model.compile(
+    keras.optimizers.RMSprop(0.01), "binary_crossentropy", metrics=["accuracy", keras.metrics.AUC()]
+)
 history = model.fit(data.take(33).batch(16), epochs=3, validation_data=data.skip(33).batch(7), verbose=2)
 results = history.history | {"predictions": model.predict(tf.constant(texts[:3]), verbose=0)}

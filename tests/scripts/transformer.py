@@ -14,7 +14,9 @@ class Positions(layers.Layer):
 
 
 def perplexity(y_true, y_pred):
-    return ops.exp(ops.mean(keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True), -1) / 10)
+    return ops.exp(
+        ops.mean(keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True), -1) / 10
+    )
 
 
 ids = np.random.randint(1, 40, size=(30, 9))
@@ -22,7 +24,9 @@ targets = np.where(np.random.rand(30, 8) < 0.3, -1, ids[:, 1:])
 tokens = keras.Input((8,), dtype="int32")
 x = Positions()(layers.Embedding(1024, 16)(tokens))
 for _ in range(2):
-    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8, use_bias=False)(x, x, use_causal_mask=True))
+    x = layers.LayerNormalization()(
+        x + layers.MultiHeadAttention(2, 8, use_bias=False)(x, x, use_causal_mask=True)
+    )
     x = layers.LayerNormalization()(x + layers.Dense(16)(layers.Dense(32, "gelu")(x)))
 model = keras.Model(tokens, layers.Dense(1024, use_bias=False)(x), name="transformer")
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)

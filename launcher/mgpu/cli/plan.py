@@ -27,9 +27,9 @@ _PARTS = {
 
 
 def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
-    if instance and options.cpus:
-        raise InputError("--instance and --cpus exclude each other. Give one of them.")
-    absent = options.gpus and options.gpus > len(visible_gpus())
+    if instance and (options.cpus or options.named_hosts()):
+        raise InputError("--instance names the devices, so leave out --cpus, --hosts and --hostfile.")
+    absent = options.gpus and not options.elsewhere and options.gpus > len(visible_gpus())
     if not instance and not absent:
         return options.devices()[1:]
     if not instance and not options.memory:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,29 +10,18 @@ from pydantic import ValidationError
 
 from mgpu.cli import plan
 from mgpu.cli.console import say
-from mgpu.cli.launch import choose_transport
+from mgpu.cli.launch import choose_transport, run_folder
 from mgpu.cli.options import Options, layout_overrides
-from mgpu.cluster.devices import visible_gpus
 from mgpu.cluster.supervisor import OutOfMemory, supervise
 from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job
 from mgpu.plan.report import Report
 from mgpu.recipe.load import explain, parse_yaml
 from mgpu.recipe.settings import Parallel
-from mgpu.runs import RunFolder
 from mgpu.script.request import Request
 from mgpu.units import size
 
 _MEMORY_RETRIES = 2
-
-
-def with_processes(options: Options, processes: int | None) -> Options:
-    """horovodrun's -np counts GPUs where there are any."""
-    if processes is None:
-        return options
-    if options.gpus or options.cpus:
-        raise InputError("-np, --gpus and --cpus all count the ranks. Give one of them.")
-    return replace(options, gpus=processes) if visible_gpus() else replace(options, cpus=processes)
 
 
 def program(first: str, words: tuple[str, ...]) -> list[str] | None:
@@ -75,7 +63,7 @@ def launch(
         hardware=hardware,
         dry_run=dry_run,
     )
-    run = RunFolder(out or Path("runs", Path(words[0]).stem))
+    run = run_folder(words[0], out)
     if run.checkpoints.steps():
         raise InputError(f"{run.path} holds a recipe's run. Choose another --out.")
 

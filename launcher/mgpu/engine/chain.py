@@ -67,6 +67,10 @@ class Chain:
                     self.specs[name] = tf.TensorSpec(x.shape, x.dtype)
 
             tf.compat.v1.wrap_function(trace, self.input_specs(link))
+            if ruled := [w.path for w in link.weights if w.regularizer or w.constraint]:
+                raise InputError(
+                    f"{ruled[0]} has a regulariser or constraint, which a recipe does not apply."
+                )
 
     def _checked(self) -> Loss | Total:
         *body, loss = self.links

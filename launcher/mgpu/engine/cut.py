@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import tensorflow as tf
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from mgpu.engine.chain import Chain
 from mgpu.engine.layout import RECOMPUTE_SPAN
+from mgpu.errors import InputError
 from mgpu.layers.tracing import Options, ancestors, bound, tracing
 from mgpu.model import Block
 from mgpu.recipe.settings import Recompute
@@ -123,7 +125,14 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: 
         sources = [x for name, x in zip(names, inputs, strict=True) if name not in chain.fields]
         with tracing(options):
             with bound(variables, weights):
+                scope = get_stateless_scope()
+                scope.collect_losses, before = True, dict(scope.state_mapping)
                 outputs = tf.nest.flatten(block.layer(*inputs, training=True))
+            if scope.losses or any(x is not before.get(key) for key, x in scope.state_mapping.items()):
+                raise InputError(
+                    f"The block {block.name} adds a loss or changes a variable, as Keras's Dropout and "
+                    "BatchNormalization do. A block may only compute its outputs; see mgpu.layers.dropout."
+                )
             gradients = tf.gradients(outputs, sources + weights, d_outputs)
         dense = [None if d is None else tf.convert_to_tensor(d) for d in gradients]
         d_inputs = [tf.zeros_like(x) if d is None else d for x, d in zip(sources, dense, strict=False)]

@@ -17,7 +17,7 @@ import tensorflow as tf
 from mgpu.comm.buffers import view, write, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain
-from mgpu.engine.layout import PIECE, Plan
+from mgpu.engine.layout import Plan
 from mgpu.engine.split import ceil_div, padded
 from mgpu.model import Block
 
@@ -55,7 +55,7 @@ class Bucket:
 
 class Store:
     def __init__(self, chain: Chain, plan: Plan, rank: int) -> None:
-        layout = plan.layout
+        layout, self._piece = plan.layout, plan.piece
         self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in link.weights}
         self.buckets: list[Bucket] = []
         self.groups: set[Ranks] = set()
@@ -80,9 +80,9 @@ class Store:
     @functools.cached_property
     def _gradient_pieces(self) -> list[tf.Tensor]:
         return [
-            view(b.gradients, i, min(PIECE, b.size - i))
+            view(b.gradients, i, min(self._piece, b.size - i))
             for b in self.buckets
-            for i in range(0, b.size, PIECE)
+            for i in range(0, b.size, self._piece)
         ]
 
     def clear(self) -> None:
@@ -96,8 +96,8 @@ class Store:
         if path not in self._places:
             return
         bucket, slot = self._places[path]
-        for done in range(0, slot.count, PIECE):
-            values = flat[slot.start + done : slot.start + min(done + PIECE, slot.count)]
+        for done in range(0, slot.count, self._piece):
+            values = flat[slot.start + done : slot.start + min(done + self._piece, slot.count)]
             values = np.pad(values, (0, padded(len(values)) - len(values)))
             write(
                 view(bucket.weights, slot.offset + done, len(values)), tf.cast(values, bucket.weights.dtype)

@@ -6,6 +6,7 @@ from mgpu.engine.chain import Chain
 from mgpu.engine.cut import trace
 from mgpu.engine.initial import draw_shape
 from mgpu.engine.store import grouped
+from mgpu.errors import InputError
 from mgpu.model import Block, Lookup, Total
 from mgpu.plan.graphs import Reader
 from mgpu.plan.profile import BucketProfile, LinkProfile, Profile, gradient_name
@@ -22,6 +23,8 @@ def profile_of(chain: Chain, reader: Reader, ways: list[Recompute], fuse: bool) 
         profile = LinkProfile(name=link.name, kind="block", reads=reads, writes=list(link.writes))
         if isinstance(link, Block):
             traced = trace(chain, link, ways[0], fuse)
+            if drawing := [op.type for op in traced.graph.get_operations() if "seed2" in op.node_def.attr]:
+                raise InputError(f"The block {link.name} calls {drawing[0]}. Draw with mgpu.layers.noise.")
             names = [
                 *((x, name) for x, name in zip(traced.inputs, link.reads, strict=False) if name in reads),
                 *zip(traced.outputs, link.writes, strict=False),

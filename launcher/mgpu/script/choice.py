@@ -20,7 +20,7 @@ from mgpu.script.graphs import Unsplittable, leaves
 from mgpu.script.mirror import Mirror
 from mgpu.script.outline import Outline
 from mgpu.script.request import Halt, Request
-from mgpu.script.update import Rule, unwrapped
+from mgpu.script.update import Rule
 
 Session = Driver | Mirror
 
@@ -130,13 +130,12 @@ class Chooser:
         self._say_differences(model, findings())
         if division.clips:
             self.say("The sharded loss keeps probabilities below 1e-7, which Keras would clip here.")
+        if division.clips_densely:
+            self.say(
+                "Clipping takes the true norm of an Embedding's gradient. Keras counts repeated ids apart."
+            )
         return Driver(self._crew, division, chain, rule, report, data)
 
     def _say_differences(self, model: keras.Model, findings: Findings) -> None:
         if findings.random:
             self.say(f"Dropout and noise in {model.name} draw other random numbers than in Keras alone.")
-        tables = (p for p in model._flatten_layers() if isinstance(p, keras.layers.Embedding) and p.trainable)
-        if getattr(unwrapped(model.optimizer), "clipnorm", None) and any(tables):
-            self.say(
-                "clipnorm takes the true norm of an Embedding's gradient. Keras counts repeated ids apart."
-            )

@@ -23,6 +23,7 @@ from mgpu.script.calls import seeds
 from mgpu.script.graphs import Program, SentTrace, Unsplittable, traced
 from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, SentSegment, Sum, Weight
 from mgpu.script.outline import Outline, Step, Values, mask_name
+from mgpu.script.update import clips_by_norm
 
 LARGE_TABLE = 1000
 """Rows or classes from which a table is sharded."""
@@ -70,7 +71,13 @@ class Division:
 
     @property
     def sharded(self) -> bool:
-        return bool(self._lookups or self.loss)
+        return any(table.size >= LARGE_TABLE for table in self._tables.values())
+
+    @property
+    def clips_densely(self) -> bool:
+        """Whether it clips by norm the gradient of an embedding inside a block, which Keras holds sparse."""
+        tables = [p.embeddings for p in self._model._flatten_layers() if type(p) is Embedding and p.trainable]
+        return clips_by_norm(self._model.optimizer) and any(id(v) in self._weights for v in tables)
 
     @functools.cached_property
     def trained(self) -> list[str]:
@@ -88,14 +95,16 @@ class Division:
         self._fields.add(name)
         return name
 
-    def _is_plain(self, layer: keras.Layer, size: int) -> bool:
+    def _is_plain(self, layer: keras.Layer) -> bool:
         alone = all(self._users[id(v)] == 1 and v.trainable and not v.regularizer for v in layer.weights)
         usual = not layer.lora_enabled and not layer.quantization_mode and layer.compute_dtype == self.dtype
-        return size >= LARGE_TABLE and alone and usual
+        return alone and usual
 
     def _is_table(self, step: Step) -> bool:
         layer = step.layer
-        if type(layer) is not Embedding or not self._is_plain(layer, layer.input_dim):
+        if type(layer) is not Embedding or not self._is_plain(layer):
+            return False
+        if layer.input_dim < LARGE_TABLE and not clips_by_norm(self._model.optimizer):
             return False
         uses = [other for other in self.outline.steps if other.layer is layer]
         return all(self._fields.issuperset(use.reads.values()) for use in uses)
@@ -131,7 +140,7 @@ class Division:
         )
         step = steps[-2] if apart and len(steps) > 1 else steps[-1]
         dense = step.layer.layer if type(step.layer) is TimeDistributed else step.layer
-        if type(dense) is not Dense or not self._is_plain(dense, dense.units):
+        if type(dense) is not Dense or dense.units < LARGE_TABLE or not self._is_plain(dense):
             return None
         (hidden,), term = step.reads.values(), outline.terms[0]
         activations = [softmax] * apart + [dense.activation] * (

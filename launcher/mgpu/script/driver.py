@@ -22,8 +22,8 @@ from mgpu.script.crew import Crew
 from mgpu.script.division import OUTPUT_MASK, Division
 from mgpu.script.graphs import Unsplittable, leaves, outline_of
 from mgpu.script.outline import Outline
-from mgpu.script.share import Order, Share
-from mgpu.script.update import Key, Rule, state, unwrapped
+from mgpu.script.share import Share
+from mgpu.script.update import Key, Order, Rule, state, unwrapped
 
 
 @dataclass(frozen=True, eq=False)

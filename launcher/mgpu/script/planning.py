@@ -49,7 +49,7 @@ def gains(division: Division, request: Request) -> bool:
     recurrent = any(map(is_lean, model._flatten_layers()))
     if keras_bytes(division.outline, hardware.count) > free_bytes(request) / 2:
         return True
-    if recurrent and hardware.gpu:  # There Keras has cuDNN.
+    if division.clips_densely or (recurrent and hardware.gpu):  # There Keras has cuDNN.
         return False
     return (
         recurrent

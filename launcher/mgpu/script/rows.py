@@ -9,7 +9,6 @@ from typing import Any
 from unittest.mock import patch
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 
@@ -19,6 +18,8 @@ from mgpu.script.calls import Isolated, Normalization, count_rows, pick_rows, se
 OWN_SCOPE = "own_rows"
 """Random operations under this name draw other numbers on each rank."""
 SEED_STRIDE = 1_000_003
+_EXACT = 1 << 24
+"""Float32 holds the whole numbers up to this."""
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
 
@@ -42,9 +43,28 @@ class Rows:
 
         @tf.custom_gradient
         def run(*alike: tf.Tensor) -> Any:
-            return [*map(tf.identity, alike)], lambda *d: self.summed([*map(tf.convert_to_tensor, d)])
+            return [*map(tf.identity, alike)], self._summed_gradients
 
         return tf.nest.flatten(run(*tensors)) if tensors else []
+
+    def _summed_gradients(self, *gradients: Any) -> list[Any]:
+        """An embedding's stays a list of rows, which Keras clips in a way of its own."""
+        sparse = [d for d in gradients if isinstance(d, tf.IndexedSlices)]
+        slot = tf.one_hot(self._rank, self._ranks)
+        counts = self.summed([slot * tf.cast(tf.size(d.indices), tf.float32) for d in sparse])
+        parts = [tf.convert_to_tensor(d) for d in gradients if not isinstance(d, tf.IndexedSlices)]
+        dense = len(parts)
+        for d, count in zip(sparse, (tf.cast(x, tf.int32) for x in counts), strict=True):
+            before, after = tf.reduce_sum(count[: self._rank]), tf.reduce_sum(count[self._rank + 1 :])
+            parts += [_between(x, before, after) for x in (d.values, d.indices // _EXACT, d.indices % _EXACT)]
+        totals = self.summed(parts)
+        sums, slices = iter(totals[:dense]), iter(totals[dense:])
+
+        def joined(d: tf.IndexedSlices) -> tf.IndexedSlices:
+            values, high, low = (_rows_like(next(slices), x) for x in (d.values, d.indices, d.indices))
+            return tf.IndexedSlices(values, high * _EXACT + low, d.dense_shape)
+
+        return [joined(d) if isinstance(d, tf.IndexedSlices) else next(sums) for d in gradients]
 
     def call(self, model: keras.Model, arguments: Any, means: list[bool]) -> Any:
         rows = count_rows(arguments)
@@ -55,10 +75,6 @@ class Rows:
             """A rank without rows works on one all the same, and counts it for nothing."""
             x = self.entering([x])[0] if x.dtype.is_floating else x
             return x[first : tf.maximum(end, first + 1)]
-
-        def whole(x: tf.Tensor) -> tf.Tensor:
-            margins = [[first, rows - end], *[[0, 0]] * (x.shape.rank - 1)]
-            return tf.pad(tf.cast(x[: end - first], tf.float32), margins)
 
         weights, offset = weight_values(model), tf.stack([self._rank * SEED_STRIDE, 0])
         values = [*zip((v for v, _ in weights), self.entering([x for _, x in weights]), strict=True)]
@@ -71,7 +87,7 @@ class Rows:
         parts += [mask for x in outputs if (mask := get_keras_mask(x)) is not None]
         pairs = zip(call.figures, means, strict=True)
         figures = [tf.cast(x, tf.float32) * (share if mean else present) for x, mean in pairs]
-        totals = self.summed([*map(whole, parts), *figures])
+        totals = self.summed([*(_between(x[: end - first], first, rows - end) for x in parts), *figures])
         joined = {id(x): _rows_like(total, x) for x, total in zip(parts, totals, strict=False)}
 
         sums = iter(totals[len(parts) :])
@@ -121,11 +137,16 @@ def _before_activation(x: tf.Tensor) -> tf.Tensor:
     return x.op.inputs[0] if x.op.type in _ACTIVATIONS else x
 
 
+def _between(x: tf.Tensor, before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
+    """With zeros for the other ranks' rows, so that a sum joins them."""
+    return tf.pad(tf.cast(x, tf.float32), [[before, after], *[[0, 0]] * (x.shape.rank - 1)])
+
+
 def _rows_like(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.cast(total, part.dtype), [None, *part.shape[1:]])
 
 
 def total_of(world: Any, flat: tf.Tensor) -> tf.Tensor:
     everyone, count = tuple(range(world.size)), len(flat)
-    padded = tf.pad(flat, np.array([[0, -count % world.size]])) if count % world.size else flat
+    padded = tf.pad(flat, [[0, -count % world.size]]) if count % world.size else flat
     return tf.slice(world.gathered(everyone, world.summed(everyone, padded)), [0], [count]) if count else flat

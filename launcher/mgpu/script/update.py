@@ -18,7 +18,7 @@ import tensorflow as tf
 from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
-from mgpu.engine.layout import PIECE
+from mgpu.engine.layout import Plan
 from mgpu.engine.split import padded
 from mgpu.engine.store import Bucket, Store
 from mgpu.script.graphs import Unsplittable
@@ -32,6 +32,17 @@ Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
+class Order:
+    """For one update."""
+
+    scale: float
+    """Of the loss, and so of the gradients."""
+    rate: float
+    number: int
+    """Of earlier updates."""
+
+
+@dataclass(frozen=True)
 class Rule:
     kind: type[keras.Optimizer]
     config: dict[str, Any]
@@ -39,6 +50,10 @@ class Rule:
     global_clipnorm: float | None
     scaled: bool
     """A step whose gradient overflows is skipped."""
+
+    @property
+    def normed(self) -> bool:
+        return bool(self.clipnorm or self.global_clipnorm)
 
     @classmethod
     def of(cls, outer: keras.Optimizer, variables: list[keras.Variable]) -> "Rule":
@@ -68,6 +83,10 @@ class Rule:
 
 def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
     return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
+
+
+def clips_by_norm(optimizer: keras.Optimizer) -> bool:
+    return bool(unwrapped(optimizer).clipnorm or unwrapped(optimizer).global_clipnorm)
 
 
 def state(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -124,18 +143,21 @@ class _Group:
 
 
 class Update:
-    def __init__(self, store: Store, world: World, rule: Rule, decayed: dict[str, bool], fuse: bool) -> None:
+    def __init__(self, store: Store, world: World, rule: Rule, decayed: dict[str, bool], plan: Plan) -> None:
         """`decayed` lists the weights that are trained, and says whether weight decay applies to each."""
         self._store, self._world, self._rule = store, world, rule
         self.buckets = [b for b in store.buckets if any(slot.weight.path in decayed for slot in b.slots)]
         groups: list[list[_Piece]] = []
         for piece in (
-            piece for bucket in self.buckets for piece in _own_pieces(bucket) if piece.path in decayed
+            piece
+            for bucket in self.buckets
+            for piece in _own_pieces(bucket, plan.piece)
+            if piece.path in decayed
         ):
-            if not groups or sum(other.count for other in groups[-1]) + piece.count > PIECE:
+            if not groups or sum(other.count for other in groups[-1]) + piece.count > plan.piece:
                 groups.append([])
             groups[-1].append(piece)
-        self._groups = [_Group(pieces, rule, decayed, fuse) for pieces in groups]
+        self._groups = [_Group(pieces, rule, decayed, plan.xla != "none") for pieces in groups]
 
     def _holding(self, key: Key) -> Iterator[tuple[int, int, keras.Variable]]:
         for group in self._groups:
@@ -154,41 +176,42 @@ class Update:
     def dump(self, key: Key) -> list[tuple[int, np.ndarray]]:
         return [(start, np.ravel(v.numpy())[:count]) for start, count, v in self._holding(key)]
 
-    def apply(self, scale: float, rate: float, number: int) -> bool:
-        """Updates with the gradients, which are `scale` times too large. Returns False for a skipped step."""
-        factors = self._factors(scale)
+    def apply(self, order: Order, sparse: Counter[str]) -> bool:
+        """Returns False for a skipped step. `sparse` has this rank's part of some squared norms."""
+        factors = self._factors(order.scale, sparse)
         for group in self._groups if factors is not None else []:
-            own = np.array([factors.get(piece.path, 1) / scale for piece in group.pieces], np.float32)
-            group.apply(own, np.float32(rate), np.int64(number))
+            own = np.array([factors.get(piece.path, 1) / order.scale for piece in group.pieces], np.float32)
+            group.apply(own, np.float32(order.rate), np.int64(order.number))
         for bucket in self.buckets if factors is not None else []:
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self._store.clear()
         self._world.finish()
         return factors is not None
 
-    def _factors(self, scale: float) -> dict[str, float] | None:
+    def _factors(self, scale: float, sparse: Counter[str]) -> dict[str, float] | None:
         """What clipping multiplies each weight's gradient by."""
-        rule, own, squares = self._rule, Counter[str](), Counter[str]()
-        if not (rule.clipnorm or rule.global_clipnorm or rule.scaled):
+        rule, own, squares = self._rule, Counter[str](), dict[str, float]()
+        if not (rule.normed or rule.scaled):
             return {}
         for group in self._groups:
             for piece, square in zip(group.pieces, group.squares().numpy().tolist(), strict=True):
-                own.update({piece.path: square / scale**2})
-        for part in self._world.share(own):
-            squares.update(part)
-        if rule.scaled and not math.isfinite(squares.total()):
+                own.update({piece.path: square})
+        for parts in zip(*self._world.share((own, sparse)), strict=True):
+            paths = {path for part in parts for path in part}
+            squares |= {path: sum(part[path] for part in parts) / scale**2 for path in paths}
+        if rule.scaled and not math.isfinite(sum(squares.values())):
             return None
         if limit := rule.global_clipnorm:
-            return dict.fromkeys(squares, limit / max(math.sqrt(squares.total()), limit))
+            return dict.fromkeys(squares, limit / max(math.sqrt(sum(squares.values())), limit))
         limit = rule.clipnorm
         return (
             {path: limit / max(math.sqrt(square), limit) for path, square in squares.items()} if limit else {}
         )
 
 
-def _own_pieces(bucket: Bucket) -> Iterator[_Piece]:
+def _own_pieces(bucket: Bucket, most: int) -> Iterator[_Piece]:
     for path, start, place in bucket.overlaps(bucket.first, bucket.share):
-        for done in range(0, place.stop - place.start, PIECE):
-            first, count = bucket.first + place.start + done, min(PIECE, place.stop - place.start - done)
+        for done in range(0, place.stop - place.start, most):
+            first, count = bucket.first + place.start + done, min(most, place.stop - place.start - done)
             views = (view(flat, first, padded(count)) for flat in (bucket.weights, bucket.gradients))
             yield _Piece(path, start + done, count, *views)
