@@ -14,6 +14,7 @@ setup(
     package_data={"mgpu": ["py.typed", "recipe/shipped/*.yaml", "plan/*.yaml"]},
     install_requires=[
         "click>=8.2",
+        "google-crc32c>=1.5",
         "keras>=3.16,<4",
         "mpi4py>=4.1",
         "numpy>=2",

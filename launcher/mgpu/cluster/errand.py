@@ -4,14 +4,14 @@ import os
 import subprocess
 import sys
 
-from mgpu.cluster import shared_memory, supervisor
+from mgpu.cluster import mpi, shared_memory
 
 
 def run(ranks: int, gpus: bool, arguments: list[str], seconds: int) -> subprocess.CompletedProcess[str]:
     """Gives Python `arguments` on each rank. Raises `TimeoutExpired` after ending ranks that hang."""
     python = [sys.executable, "-P"]
-    command = [*python, "-m", "mgpu.cluster.keeper", *supervisor.mpirun(ranks, *python, *arguments)]
-    environment = shared_memory.environment(ranks, gpus) | supervisor.environment()
+    command = [*python, "-m", "mgpu.cluster.keeper", *mpi.mpirun(ranks, *python, *arguments)]
+    environment = shared_memory.environment(ranks, gpus) | mpi.environment()
     reading, writing = os.pipe()
     with (
         open(reading) as orders,
