@@ -58,8 +58,27 @@ def test_a_wav_file_written_to_a_pipe_is_read_whole(tmp_path):
     assert len(audio.read(tmp_path / "a.wav", 8000)) == 2000
 
 
+def test_a_flac_file_written_to_a_pipe_is_read_whole(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", tone(8000, 40), 8000)
+    expected, data = audio.read(path, 8000), bytearray(path.read_bytes())
+    data[22:42] = bytes(20)  # The number of samples, and their hash.
+    path.write_bytes(data)
+    assert audio.seconds(path) == 40 and np.array_equal(audio.read(path, 8000), expected)
+
+
 @pytest.mark.parametrize(
-    "name", ["absent.wav", "text.wav", "text.raw", "empty.wav", "nan.wav", "cut.wav", "cut.flac"]
+    "name",
+    [
+        "absent.wav",
+        "text.wav",
+        "text.raw",
+        "empty.wav",
+        "nan.wav",
+        "unscaled.wav",
+        "cut.wav",
+        "cut.rf64",
+        "cut.flac",
+    ],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, name):
     path = tmp_path / name
@@ -69,7 +88,9 @@ def test_a_bad_file_is_refused_by_name(tmp_path, name):
         soundfile.write(path, tone(8000, 2), 8000)
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     elif path.stem != "absent":
-        soundfile.write(path, [0, np.nan] if path.stem == "nan" else [], 8000, "FLOAT")
+        soundfile.write(
+            path, {"nan": [0, np.nan], "unscaled": [0, 9e3], "empty": []}[path.stem], 8000, "FLOAT"
+        )
     with pytest.raises(InputError, match=name):
         audio.read(path, 8000)
 

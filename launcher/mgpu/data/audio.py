@@ -19,17 +19,33 @@ LONGEST = 12 * 3600
 _BLOCK = 1 << 18
 _UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a wav file to a pipe cannot know its size, and declares at least this."""
+_LOUDEST = 100
+"""Far past the overshoot of any float file whose full scale is 1."""
+
+
+class _File(soundfile.SoundFile):
+    @property
+    def counted(self) -> bool:
+        """A FLAC file that was written to a pipe does not know its length."""
+        return self.frames < 2**62
+
+    def seekable(self) -> bool:
+        """soundfile seeks after each read if it can, which fails at the end of such a file."""
+        return self.counted and super().seekable()
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[soundfile.SoundFile]:
+def _open(path: Path) -> Iterator[_File]:
     if not os.path.isfile(path):
         raise InputError(f"There is no audio file {path}.")
     try:
-        with soundfile.SoundFile(os.fsencode(path)) as file:
+        with _File(os.fsencode(path)) as file:
             # libsndfile reads what is left of a truncated wav file, and tells only its log.
             sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+            rf64 = re.search(r"count \d+ does not match value from 'ds64' chunk of (\d+)", file.extra_info)
+            if (sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE) or (
+                rf64 and file.frames < int(rf64[1])
+            ):
                 raise InputError(f"{path} is shorter than its header says. Copy it again.")
             yield file
     except (soundfile.SoundFileError, TypeError):  # The second is for a .raw file, which has no header.
@@ -37,20 +53,25 @@ def _open(path: Path) -> Iterator[soundfile.SoundFile]:
 
 
 def seconds(path: Path) -> float:
-    """The duration, from the header alone."""
+    """The duration, from the header if it says. Counting stops once past `LONGEST`."""
     with _open(path) as file:
-        return file.frames / file.samplerate
+        frames = file.frames if file.counted else 0
+        while not file.counted and frames <= LONGEST * file.samplerate:
+            if not (count := len(file.read(_BLOCK, "int16"))):
+                break
+            frames += count
+        return frames / file.samplerate
 
 
 def blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
     """The mean of the channels at `rate`, in float32, a few seconds at a time."""
+    if seconds(path) > LONGEST:
+        raise InputError(f"{path} lasts over {LONGEST // 3600} hours. Cut it into several files.")
     with _open(path) as file:
-        if file.frames > LONGEST * file.samplerate:
-            raise InputError(f"{path} lasts over {LONGEST // 3600} hours. Cut it into several files.")
         resampler, size = soxr.ResampleStream(file.samplerate, rate, 1), min(_BLOCK, 60 * file.samplerate)
         while len(block := file.read(size, "float32", always_2d=True)):
-            if not np.isfinite(block).all():
-                raise InputError(f"{path} holds samples that are not finite numbers. Export it again.")
+            if not (abs(block) < _LOUDEST).all():
+                raise InputError(f"{path} holds samples that are not numbers near -1 to 1. Export it again.")
             yield resampler.resample_chunk(block.mean(axis=1)).clip(-1, 1)  # Resampling overshoots.
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True).clip(-1, 1)
 
