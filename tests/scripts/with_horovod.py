@@ -15,9 +15,7 @@ own = slice(hvd.rank(), None, hvd.size())
 
 def build(seed, optimizer):
     keras.utils.set_random_seed(seed)
-    model = keras.Sequential(
-        [keras.Input((3,)), keras.layers.Embedding(9, 4), keras.layers.Flatten(), keras.layers.Dense(1)]
-    )
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Embedding(9, 4), keras.layers.Dense(1)])
     model.compile(optimizer, "mse")
     return model
 

@@ -37,14 +37,14 @@ class LookupPasses:
         )
         self._gather = tf.function(self._gather_rows, [ints, ints, count], autograph=False)
         self._scatter = tf.function(
-            self._add_rows, [tf.TensorSpec(vectors, dtype), ints, ints], autograph=False
+            self._scatter_rows, [tf.TensorSpec(vectors, dtype), ints, ints], autograph=False
         )
 
     def _gather_rows(self, places: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         vectors = wide(tf.gather(self._table, rows))
         return tf.scatter_nd(places[:, None], vectors, [count, self._lookup.table.width])
 
-    def _add_rows(self, gradients: tf.Tensor, places: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def _scatter_rows(self, gradients: tf.Tensor, places: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         distinct, index = tf.unique(rows)  # InplaceAdd is not atomic on a GPU.
         sums = tf.math.unsorted_segment_sum(wide(tf.gather(gradients, places)), index, tf.size(distinct))
         return after([tf.raw_ops.InplaceAdd(x=self._gradients, i=distinct, v=sums)])
@@ -71,4 +71,8 @@ class LookupPasses:
             gradients = tf.pad(gradients, [[0, spare], [0, 0]])
         gradients = self._world.gathered(self._group, gradients)
         if len(rows):
-            self._scatter(gradients, places, rows)
+            self.add_rows(gradients, places, rows)
+
+    def add_rows(self, gradients: tf.Tensor, places: np.ndarray, rows: np.ndarray) -> None:
+        """Adds the gradients at `places` to these of this rank's rows."""
+        self._scatter(gradients, places, rows)

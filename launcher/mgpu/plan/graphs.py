@@ -156,10 +156,23 @@ def _elements(x: tf.Tensor | tf.TensorSpec) -> int:
 def _bytes(x: tf.Tensor | tf.TensorSpec) -> int:
     if x.dtype != tf.variant:
         return _elements(x) * x.dtype.size
-    if x.op.type != "TensorListReserve":
+    if x.op.type not in ("TensorListReserve", "EmptyTensorList"):
         return 0
     shape, count = map(tf.get_static_value, x.op.inputs)
+    if x.op.type == "EmptyTensorList" or shape is None:
+        return _filled_bytes(x)
     return abs(math.prod(np.ravel(shape).tolist())) * int(count or 1) * x.op.get_attr("element_dtype").size
+
+
+def _filled_bytes(empty: tf.Tensor) -> int:
+    """Of a list that a loop adds to at each turn, as TensorFlow's own gradient of a loop does."""
+    for loop in (op for op in empty.consumers() if op.type in _LOOPS):
+        last = loop._body_graph.outputs[[x is empty for x in loop.inputs].index(True)]
+        while last.op.type == "Identity":
+            last = last.op.inputs[0]
+        if last.op.type in ("TensorListPushBack", "TensorListSetItem"):
+            return int(tf.get_static_value(loop.inputs[1]) or 1) * _bytes(last.op.inputs[-1])
+    return 0
 
 
 def _root(x: tf.Tensor) -> tf.Tensor:

@@ -12,15 +12,16 @@ from mgpu.errors import InputError
 from mgpu.files import write_whole
 from mgpu.recipe.settings import Parallel
 from mgpu.script import losses, planning
-from mgpu.script.calls import Findings, Normalization, examine
+from mgpu.script.calls import Normalization
 from mgpu.script.crew import Crew
 from mgpu.script.division import Division
 from mgpu.script.driver import Driver
-from mgpu.script.graphs import Unsplittable, leaves
+from mgpu.script.graphs import Unsplittable
 from mgpu.script.mirror import Mirror
 from mgpu.script.outline import Outline
 from mgpu.script.request import Halt, Request
-from mgpu.script.update import Rule
+from mgpu.script.rule import Rule
+from mgpu.script.trial import Findings, examine
 
 Session = Driver | Mirror
 
@@ -71,9 +72,9 @@ class Chooser:
 
     def choose(self, model: keras.Model, data: Any, specs: list[tf.TensorSpec]) -> Session | None:
         ranks, asked = self._crew.world.size, self._pinned or self._request.failures > 0
-        custom = overridden(model, "train_step", "compute_loss")
+        custom, forward = overridden(model, "train_step", "compute_loss"), functools.partial(_forward, model)
         findings = functools.cache(
-            lambda: examine(model.train_step if custom else functools.partial(_forward, model), data)
+            lambda: examine(model.train_step, data) if custom else examine(forward, data, unused=model)
         )
         if model.run_eagerly or model._distribute_strategy:
             if ranks > 1 or asked:
@@ -81,10 +82,12 @@ class Chooser:
                     "it runs eagerly" if model.run_eagerly else "it has a tf.distribute strategy"
                 )
             return None
+        because = ""
         try:
             if driver := self._drive(model, data, specs, findings, asked):
                 return driver
         except Unsplittable as obstacle:
+            because = f", because {obstacle}"
             if asked:
                 way = (
                     "Leave out --layout and --set" if self._pinned else "Use more devices or a smaller batch"
@@ -92,10 +95,10 @@ class Chooser:
                 text = f"{model.name} needs all its weights and one pass on each device, because {obstacle}."
                 raise Halt(InputError(f"{text} {way}.")) from None
         if ranks == 1:
-            self.say(f"{model.name} trains with Keras's own step.")
+            self.say(f"{model.name} trains with Keras's own step{because}.")
             return None
         mirror = Mirror(self._crew, model, findings(), data)
-        self.say(f"{model.name} trains on {ranks} devices, each with all weights and a share of the batch.")
+        self.say(f"{model.name} trains on {ranks} whole copies, each on a share of the batch{because}.")
         for other, reason in findings().unsplittable.items():
             self.say(f"Every device runs the model {other.name} on the whole batch, because {reason}.")
         self._say_differences(model, findings())
@@ -108,7 +111,7 @@ class Chooser:
         request = self._request
         _require_stock_step(model, data)
         rule = Rule.of(model.optimizer, model.trainable_weights)
-        first = Division(Outline(model, data, [*map(tf.TensorSpec.from_tensor, leaves(data))], training=True))
+        first = Division(Outline.static(model, data))
         if not (asked or planning.gains(first, request)):
             return None
         if findings().normalises:
@@ -117,7 +120,7 @@ class Chooser:
             raise Unsplittable(findings().unsplittable.get(model, "a layer adds a loss or keeps a state"))
         if not first.loss:
             losses.require_additive(model, data)
-        report = planning.plan(model, data, sum(index is not None for index, _ in rule.kinds(1)), request)
+        report = planning.plan(first, data, sum(index is not None for index, _ in rule.owners(1)), request)
         plain = planning.keras_bytes(first.outline, request.hardware.count)
         if not (report.fits or asked) and plain < report.memory_limit:
             return None
@@ -130,10 +133,6 @@ class Chooser:
         self._say_differences(model, findings())
         if division.clips:
             self.say("The sharded loss keeps probabilities below 1e-7, which Keras would clip here.")
-        if division.clips_densely:
-            self.say(
-                "Clipping takes the true norm of an Embedding's gradient. Keras counts repeated ids apart."
-            )
         return Driver(self._crew, division, chain, rule, report, data)
 
     def _say_differences(self, model: keras.Model, findings: Findings) -> None:

@@ -1,8 +1,5 @@
 """Dealing a batch's fields out to the ranks, and putting their answers back in the batch's order."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 
 from mgpu.data.order import scramble
@@ -16,18 +13,14 @@ from mgpu.script.division import TARGETS
 from mgpu.script.links import SHARES
 
 
-def microbatches(report: Report, planned: Sequence[Sequence[int]], shapes: Sequence[Sequence[int]]) -> int:
+def microbatches(report: Report, planned: Fields, fields: Fields) -> int:
     """More than planned, if this batch could otherwise outgrow the memory. Attention grows as a square."""
-    pairs = zip(shapes, planned, strict=False)
-    growth = max(math.prod(shape[1:]) / max(math.prod(before[1:]), 1) for shape, before in pairs)
-    room = min(
-        (report.memory_limit - stage.state) / (stage.needed - stage.state) for stage in report.stage_memory
-    )
-    layout, rows = report.layout, shapes[0][0]
-    each = ceil_div(planned[0][0], layout.data * layout.microbatches) * max(room, 1) / max(growth, 1) ** 2
-    return min(
-        max(layout.microbatches, ceil_div(rows, layout.data * max(int(each), 1))), ceil_div(rows, layout.data)
-    )
+    growth = max(x[0].size / max(planned.get(name, x)[0].size, 1) for name, x in fields.items())
+    room = min((report.memory_limit - s.state) / (s.needed - s.state) for s in report.stage_memory)
+    layout, (rows, before) = report.layout, (len(next(iter(x.values()))) for x in (fields, planned))
+    each = ceil_div(before, layout.data * layout.microbatches) * max(room, 1) / max(growth, 1) ** 2
+    needed = ceil_div(rows, layout.data * max(int(each), 1))
+    return min(max(layout.microbatches, needed), ceil_div(rows, layout.data))
 
 
 class Deal:

@@ -23,7 +23,6 @@ from mgpu.script.calls import seeds
 from mgpu.script.graphs import Program, SentTrace, Unsplittable, traced
 from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, SentSegment, Sum, Weight
 from mgpu.script.outline import Outline, Step, Values, mask_name
-from mgpu.script.update import clips_by_norm
 
 LARGE_TABLE = 1000
 """Rows or classes from which a table is sharded."""
@@ -71,13 +70,7 @@ class Division:
 
     @property
     def sharded(self) -> bool:
-        return any(table.size >= LARGE_TABLE for table in self._tables.values())
-
-    @property
-    def clips_densely(self) -> bool:
-        """Whether it clips by norm the gradient of an embedding inside a block, which Keras holds sparse."""
-        tables = [p.embeddings for p in self._model._flatten_layers() if type(p) is Embedding and p.trainable]
-        return clips_by_norm(self._model.optimizer) and any(id(v) in self._weights for v in tables)
+        return bool(self._tables)
 
     @functools.cached_property
     def trained(self) -> list[str]:
@@ -102,9 +95,7 @@ class Division:
 
     def _is_table(self, step: Step) -> bool:
         layer = step.layer
-        if type(layer) is not Embedding or not self._is_plain(layer):
-            return False
-        if layer.input_dim < LARGE_TABLE and not clips_by_norm(self._model.optimizer):
+        if type(layer) is not Embedding or layer.input_dim < LARGE_TABLE or not self._is_plain(layer):
             return False
         uses = [other for other in self.outline.steps if other.layer is layer]
         return all(self._fields.issuperset(use.reads.values()) for use in uses)
@@ -305,10 +296,15 @@ class Division:
     def sent(self, plan: Plan) -> KerasChain:
         """The chain with graphs in place of the script's layers."""
         chain, fuse = self.chain, plan.xla == "kernels"
+        sparse, dense = {lookup.table.rows.path for lookup in self._lookups.values()}, set[str]()
 
         def graph(block: Block) -> SentTrace | Program:
             if self.outline.training:
-                return SentTrace(trace(chain, block, plan.recompute[block.name], fuse))
+                traced_block = trace(chain, block, plan.recompute[block.name], fuse)
+                for weight, d in zip(block.weights, traced_block.d_weights, strict=True):
+                    if d is not None:  # This is how TensorFlow makes a sparse gradient dense.
+                        (sparse if d.op.type == "UnsortedSegmentSum" else dense).add(weight.path)
+                return SentTrace(traced_block)
 
             def infer(*flat: tf.Tensor) -> Tensors:
                 with tracing(Options(training=False, fuse=fuse)), bound(block.weights, list(flat[:count])):
@@ -323,4 +319,5 @@ class Division:
                 return link
             return replace(link, layer=SentSegment(link.name, link.weights, graph(link)))
 
-        return replace(chain, links=[*map(send, chain.links)])
+        links = [*map(send, chain.links)]
+        return replace(chain, links=links, sparse=sparse - dense)

@@ -22,8 +22,8 @@ from mgpu.script.crew import Crew
 from mgpu.script.division import OUTPUT_MASK, Division
 from mgpu.script.graphs import Unsplittable, leaves, outline_of
 from mgpu.script.outline import Outline
+from mgpu.script.rule import Key, Order, Rule, state, unwrapped
 from mgpu.script.share import Share
-from mgpu.script.update import Key, Order, Rule, state, unwrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Driver:
         self, crew: Crew, division: Division, chain: Chain, rule: Rule, report: Report, data: Any
     ) -> None:
         self._crew, self._report, self._model = crew, report, division.outline.model
-        self._plan, self._planned = Plan(**dict(report)), [x.shape for x in leaves(data)]
+        self._plan, self._planned = Plan(**dict(report)), _fields(division, data)
         self._optimizer, self._steps = unwrapped(self._model.optimizer), 0
         if not self._model.optimizer.built:
             with variables.unstored(), keras.name_scope(self._optimizer.name, caller=self._optimizer):
@@ -69,7 +69,7 @@ class Driver:
         }
         known = self._optimizer._trainable_variables
         self._optimizer._check_variables_are_known([division.held[path][0] for path in division.trained])
-        for (index, kind), variable in zip(rule.kinds(len(known)), state(self._optimizer), strict=True):
+        for (index, kind), variable in zip(rule.owners(len(known)), state(self._optimizer), strict=True):
             if index is None:
                 places["", kind] = variable, False
             elif path := paths.get(id(known[index])):
@@ -123,15 +123,14 @@ class Driver:
         return tf.function(record, reduce_retracing=True, autograph=False)
 
     def step(self, data: Any, specs: Sequence[tf.TensorSpec], training: bool) -> Any:
-        route, batch, outer = self._route(data, specs, training), leaves(data), self._model.optimizer
+        route, outer = self._route(data, specs, training), self._model.optimizer
         division, layout = route.division, self._plan.layout
-        fields = dict(zip(division.fields, (x.numpy() for x in division.prepare(*batch)), strict=True))
-        _check_ids(fields, division)
+        fields = _fields(division, data)
         self._send()
         number, order = int(self._optimizer._iterations.numpy()), None
         if training:
             order = Order(float(outer.scale_loss(1.0)), float(np.asarray(outer.learning_rate)), number)
-        micros = dealing.microbatches(self._report, self._planned, [x.shape for x in batch])
+        micros = dealing.microbatches(self._report, self._planned, fields)
         self._steps += 1
         deal = dealing.Deal(
             fields, division.counts, layout, micros, number if training else -self._steps % 2**63
@@ -169,7 +168,9 @@ class Driver:
         self._crew.hire(None)
 
 
-def _check_ids(fields: Fields, division: Division) -> None:
+def _fields(division: Division, data: Any) -> Fields:
+    fields = dict(zip(division.fields, (x.numpy() for x in division.prepare(*leaves(data))), strict=True))
     for name, (size, layer) in division.limits.items():
         if fields[name].max(initial=0) >= size:
             raise InputError(f"A batch has an id outside the {size} of the layer {layer}.")
+    return fields

@@ -88,7 +88,7 @@ class Segment:
         for name, x in values.items():
             set_keras_mask(x, values.get(mask_name(name)))
         given = get_stateless_scope().get_current_value
-        stand_ins = [tf.reshape(given(weight), variable.shape) for weight, variable in self.held]
+        stand_ins = [given(weight) if variable.ndim else given(weight)[0] for weight, variable in self.held]
         for state in self.seeds:  # So that a pass which is recomputed draws the same numbers.
             with tf.init_scope():
                 start = zlib.crc32(f"{self.name} {state._value.numpy()}".encode()) >> 1
@@ -115,6 +115,8 @@ class KerasChain(Chain):
     specs: Specs
     fields: set[str]
     dtype: tf.DType
+    sparse: set[str] = field(default_factory=set)
+    """The weights whose gradients Keras would hold as a list of rows."""
     causal: bool = False
     states: dict[str, list[tf.TensorSpec]] = field(default_factory=dict)
 

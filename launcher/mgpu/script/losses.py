@@ -14,8 +14,9 @@ from keras.src.losses.losses import LossFunctionWrapper
 
 from mgpu.layers.tracing import bound
 from mgpu.model import PADDING
-from mgpu.script.calls import alike, pick_rows
+from mgpu.script.calls import pick_rows
 from mgpu.script.graphs import Unsplittable
+from mgpu.script.trial import alike
 
 _SPARSE = keras.losses.sparse_categorical_crossentropy
 

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from mgpu.comm.world import World
 from mgpu.script import variables
-from mgpu.script.calls import Findings, examine, intercepted, seeds
+from mgpu.script.calls import intercepted, seeds
 from mgpu.script.crew import Crew
 from mgpu.script.graphs import Program, Unsplittable, leaves, nodes, outline_of, traced
 from mgpu.script.rows import OWN_SCOPE, SEED_STRIDE, Rows, total_of
+from mgpu.script.trial import Findings, examine
 
 _TOTAL = "sum_over_ranks"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -10,10 +10,12 @@ from keras.src.backend.common import get_keras_mask
 from keras.src.models.functional import Functional, unpack_singleton
 
 from mgpu.engine.cut import descendants
-from mgpu.script.graphs import leaves, like, traced
+from mgpu.script.graphs import Program, leaves, like, traced
 from mgpu.script.losses import Term, terms
 
 Values = dict[str, Any]
+Widths = dict[str, list[int]]
+"""Shapes without the rows, of tensors for which TensorFlow cannot know them, such as a text's ids."""
 
 
 def mask_name(name: str) -> str:
@@ -60,7 +62,15 @@ def as_one_call(work: Any, training: bool) -> None:
 class Outline:
     """A model that is not a graph of layers has no steps: `predictions` calls it whole."""
 
-    def __init__(self, model: keras.Model, data: Any, specs: Sequence[tf.TensorSpec], training: bool) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        data: Any,
+        specs: Sequence[tf.TensorSpec],
+        training: bool,
+        widths: Widths | None = None,
+    ) -> None:
+        self.widths, self._rows = widths or {}, specs[0].shape[0]
         self.model, self.training = model, training
         self._template = keras.utils.unpack_x_y_sample_weight(like(data, map(tf.TensorSpec.from_spec, specs)))
         plain = type(model).call is keras.Sequential.call
@@ -79,6 +89,21 @@ class Outline:
         trainable = {id(v._value) for v in model.trainable_weights}
         self._learnt = descendants(self.graph, {op for _, op in used})
         self._trained = descendants(self.graph, {op for v, op in used if id(v) in trainable})
+
+    @classmethod
+    def static(cls, model: keras.Model, data: Any) -> Self:
+        """For training, with every tensor at the shape that it has for this batch."""
+        specs = [*map(tf.TensorSpec.from_tensor, leaves(data))]
+        outline = cls(model, data, specs, True)
+        vague = {
+            n: x for n, x in outline.values.items() if outline.given(x) and not x.shape.is_fully_defined()
+        }
+        if not vague:
+            return outline
+        found = Program(outline.graph, outline.data, [*vague.values()]).function()(*leaves(data))
+        return cls(
+            model, data, specs, True, {n: x.shape[1:].as_list() for n, x in zip(vague, found, strict=True)}
+        )
 
     def _read_graph(self) -> list[str]:
         names = {id(x): name for x, name in zip(self._graph.inputs, self.inputs, strict=True)}
@@ -105,7 +130,13 @@ class Outline:
         self.terms = terms(self.model, *self.truth(values), predictions)
 
     def run(self, values: Values, steps: Sequence[Step]) -> None:
-        as_one_call(lambda: [step.run(values) for step in steps], self.training)
+        def work() -> None:
+            for step in steps:
+                step.run(values)
+                for name in self.widths.keys() & step.writes:
+                    values[name].set_shape([self._rows, *self.widths[name]])
+
+        as_one_call(work, self.training)
 
     def predictions(self, values: Values, steps: Sequence[Step]) -> Any:
         """Runs the last steps."""
@@ -122,7 +153,12 @@ class Outline:
 
     def given(self, x: Any) -> bool:
         """Whether the batch alone decides this tensor, and it has the batch's rows."""
-        return tf.is_tensor(x) and self.independent(x) and x.shape[:1] == self.data[0].shape[:1]
+        return (
+            tf.is_tensor(x)
+            and self.independent(x)
+            and bool(x.shape.rank)
+            and x.shape[0] in (None, self._rows)
+        )
 
     def independent(self, x: tf.Tensor) -> bool:
         return x.op not in self._learnt

@@ -30,10 +30,8 @@ _MANY_WEIGHTS = 1 << 22
 
 def free_bytes(request: Request) -> int:
     """Rank 0 also holds the script's own model, and on CPU its data."""
-    return (
-        request.hardware.memory
-        - tf.config.experimental.get_memory_info("GPU:0" if request.hardware.gpu else "CPU:0")["current"]
-    )
+    used = tf.config.experimental.get_memory_info("GPU:0" if request.hardware.gpu else "CPU:0")["current"]
+    return request.hardware.memory - used
 
 
 def keras_bytes(outline: Outline, ranks: int) -> float:
@@ -49,7 +47,7 @@ def gains(division: Division, request: Request) -> bool:
     recurrent = any(map(is_lean, model._flatten_layers()))
     if keras_bytes(division.outline, hardware.count) > free_bytes(request) / 2:
         return True
-    if division.clips_densely or (recurrent and hardware.gpu):  # There Keras has cuDNN.
+    if recurrent and hardware.gpu:  # There Keras has cuDNN.
         return False
     return (
         recurrent
@@ -79,12 +77,12 @@ def _compiles(model: keras.Model) -> bool:
     )
 
 
-def plan(model: keras.Model, data: object, slots: int, request: Request) -> Report:
-    hardware, batch = request.hardware, leaves(data)
-    shapes = [x.shape[1:] for x in batch] + [v.shape for v in model.weights]
+def plan(first: Division, data: object, slots: int, request: Request) -> Report:
+    model, hardware, batch = first.outline.model, request.hardware, leaves(data)
+    shapes = [x.shape[1:] for x in first.chain.specs.values()] + [v.shape for v in model.weights]
     reader, rows = Reader(1, (n for shape in shapes for n in shape if n)), len(batch[0])
     specs = [tf.TensorSpec([reader.shape[0], *x.shape[1:]], x.dtype) for x in batch]
-    chain = Division(Outline(model, data, specs, training=True)).chain
+    chain = Division(Outline(model, data, specs, True, first.outline.widths)).chain
     xla = request.pins.xla or ("blocks" if hardware.gpu and _compiles(model) else "kernels")
     precision, recurrent = chain.dtype.name, any(map(is_lean, model._flatten_layers()))
     profiles = [profile_of(chain, reader, ways, xla != "none") for ways in WAYS[: 1 + recurrent]]

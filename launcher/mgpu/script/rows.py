@@ -13,7 +13,15 @@ import tensorflow as tf
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 
 from mgpu.engine.cut import Tensors
-from mgpu.script.calls import Isolated, Normalization, count_rows, pick_rows, seeds, weight_values
+from mgpu.script.calls import (
+    Isolated,
+    Normalization,
+    count_rows,
+    padded_text,
+    pick_rows,
+    seeds,
+    weight_values,
+)
 
 OWN_SCOPE = "own_rows"
 """Random operations under this name draw other numbers on each rank."""
@@ -47,14 +55,17 @@ class Rows:
 
         return tf.nest.flatten(run(*tensors)) if tensors else []
 
+    def _of_each(self, count: tf.Tensor) -> tf.Tensor:
+        own = tf.one_hot(self._rank, self._ranks) * tf.cast(count, tf.float32)
+        return tf.ensure_shape(tf.cast(self._total(own), tf.int32), [self._ranks])
+
     def _summed_gradients(self, *gradients: Any) -> list[Any]:
-        """An embedding's stays a list of rows, which Keras clips in a way of its own."""
+        """An embedding's stays a list of rows, on which Keras's optimizers act differently."""
         sparse = [d for d in gradients if isinstance(d, tf.IndexedSlices)]
-        slot = tf.one_hot(self._rank, self._ranks)
-        counts = self.summed([slot * tf.cast(tf.size(d.indices), tf.float32) for d in sparse])
         parts = [tf.convert_to_tensor(d) for d in gradients if not isinstance(d, tf.IndexedSlices)]
         dense = len(parts)
-        for d, count in zip(sparse, (tf.cast(x, tf.int32) for x in counts), strict=True):
+        for d in sparse:
+            count = self._of_each(tf.size(d.indices))
             before, after = tf.reduce_sum(count[: self._rank]), tf.reduce_sum(count[self._rank + 1 :])
             parts += [_between(x, before, after) for x in (d.values, d.indices // _EXACT, d.indices % _EXACT)]
         totals = self.summed(parts)
@@ -79,7 +90,8 @@ class Rows:
         weights, offset = weight_values(model), tf.stack([self._rank * SEED_STRIDE, 0])
         values = [*zip((v for v, _ in weights), self.entering([x for _, x in weights]), strict=True)]
         values += [(state, state.value + tf.cast(offset, state.dtype)) for state in seeds(model)]
-        with tf.name_scope(OWN_SCOPE), patch.object(Normalization, "_moments", self._moments(present)):
+        moments = patch.object(Normalization, "_moments", self._moments(present))
+        with tf.name_scope(OWN_SCOPE), moments, padded_text(lambda n: tf.reduce_max(self._of_each(n))):
             call = Isolated(model, pick_rows(arguments, own), values)
 
         outputs = [x for x in tf.nest.flatten(call.outputs) if tf.is_tensor(x)]

@@ -1,7 +1,6 @@
 """A rank's share of a script's model on the engine."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.world import World
-from mgpu.engine.chain import Chain
+from mgpu.engine.cut import Trace
 from mgpu.engine.executor import Executor
 from mgpu.engine.feed import Batch, Micro
 from mgpu.engine.layout import Plan
@@ -20,8 +19,9 @@ from mgpu.layers.tracing import wide
 from mgpu.model import Block, Link, Lookup
 from mgpu.script.crew import optimise_graphs
 from mgpu.script.graphs import Program
-from mgpu.script.links import Sum
-from mgpu.script.update import Key, Order, Rule, Update
+from mgpu.script.links import KerasChain, Sum
+from mgpu.script.rule import Key, Order, Rule
+from mgpu.script.update import Slices, Update
 
 
 @dataclass(frozen=True)
@@ -32,33 +32,66 @@ class Result:
     updated: bool
 
 
+@dataclass
+class _Notes:
+    """What a step leaves besides its loss and dense gradients."""
+
+    tallies: list[tf.Tensor] = field(default_factory=list)
+    slices: Slices = field(default_factory=dict)
+
+    def add_slices(self, path: str, ids: Any, rows: tf.Tensor) -> None:
+        self.slices.setdefault(path, []).append((np.asarray(ids), wide(rows).numpy()))
+
+
 class _SumPasses(TotalPasses):
-    def __init__(self, link: Sum, tallies: list[tf.Tensor]) -> None:
+    def __init__(self, link: Sum, notes: _Notes) -> None:
         super().__init__(link)
-        self._names, self._tallies = link.tally, tallies
+        self._names, self._notes = link.tally, notes
 
     def forward(self, work: Work) -> None:
         super().forward(work)
         for name in self._names:
-            self._tallies.append(work.values[name])
-            work.gradients |= {} if work.seed is None else {name: work.values[name]}
+            self._notes.tallies.append(work.values[name])
+            work.gradients[name] = work.values[name]  # Its block asks for one, and ignores it.
 
 
-class _NormedLookup(LookupPasses):
-    """Keras takes the norm of an embedding's gradient before it adds up the rows of repeated ids."""
+class _SparseLookup(LookupPasses):
+    def __init__(self, notes: _Notes, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._notes = notes
 
-    squares: Counter[str]
+    def add_rows(self, gradients: tf.Tensor, places: np.ndarray, rows: np.ndarray) -> None:
+        self._notes.add_slices(
+            self._lookup.table.rows.path, rows + self._rows.start, tf.gather(gradients, places)
+        )
 
-    def weights(self, work: Work) -> None:
-        square = tf.reduce_sum(tf.square(wide(work.gradients[self._lookup.name])))
-        self.squares.update({self._lookup.table.rows.path: float(square)})
-        super().weights(work)
+
+class _SparseBlock(BlockPasses):
+    """Takes sparse gradients from before the operation that makes them dense."""
+
+    def __init__(self, notes: _Notes, block: Block, chain: KerasChain, store: Store, plan: Plan) -> None:
+        trace: Trace = block.layer.graph.open()
+        pairs = [(w.path, d) for w, d in zip(block.weights, trace.d_weights, strict=True)]
+        sparse = {path: d.op.inputs for path, d in pairs if path in chain.sparse and d is not None}
+        trace = replace(
+            trace,
+            d_inputs=[*trace.d_inputs, *(x for rows, ids, _ in sparse.values() for x in (ids, rows))],
+            d_weights=[None if path in sparse else d for path, d in pairs],
+        )
+        super().__init__(block, chain, store, plan, trace)
+        self._notes, self._paths = notes, list(sparse)
+
+    def backward(self, work: Work) -> None:
+        super().backward(work)
+        found = work.d_states.pop(self._block.name)
+        for path, ids, rows in zip(self._paths, found[::2], found[1::2], strict=True):
+            self._notes.add_slices(path, ids, rows)
 
 
 class _Evaluation(Passes):
     """A block that only runs forward."""
 
-    def __init__(self, block: Block, chain: Chain, store: Store, plan: Plan) -> None:
+    def __init__(self, block: Block, chain: KerasChain, store: Store, plan: Plan) -> None:
         inline = block.layer.graph.inline
         if plan.xla == "blocks":
             inline = tf.function(inline, jit_compile=True, autograph=False)
@@ -76,37 +109,43 @@ class _Evaluation(Passes):
 
 
 class _Executor(Executor):
-    def __init__(self, chain: Chain, store: Store, plan: Plan, world: World, normed: bool) -> None:
-        self.tallies: list[tf.Tensor] = []
-        self.squares, self._normed = Counter[str](), normed
+    _chain: KerasChain
+
+    def __init__(self, chain: KerasChain, store: Store, plan: Plan, world: World) -> None:
+        self.notes = _Notes()
         super().__init__(chain, store, plan, world)
+        self._local, self._tied = (
+            [bucket for bucket in buckets if not chain.sparse.issuperset(s.weight.path for s in bucket.slots)]
+            for buckets in (self._local, self._tied)
+        )
 
     def _make(self, link: Link) -> Passes:
-        if isinstance(link, Sum):
-            return _SumPasses(link, self.tallies)
-        if isinstance(link, Lookup) and self._normed:
-            passes = _NormedLookup(link, self._chain.dtype, self._store, self._plan, self._world)
-            passes.squares = self.squares
-            return passes
-        if not isinstance(link, Block):
-            return super()._make(link)
-        if isinstance(link.layer.graph, Program):
-            return _Evaluation(link, self._chain, self._store, self._plan)
-        return BlockPasses(link, self._chain, self._store, self._plan, link.layer.graph.open())
+        chain, store, plan = self._chain, self._store, self._plan
+        match link:
+            case Sum():
+                return _SumPasses(link, self.notes)
+            case Lookup():
+                return _SparseLookup(self.notes, link, chain.dtype, store, plan, self._world)
+            case Block() if isinstance(link.layer.graph, Program):
+                return _Evaluation(link, chain, store, plan)
+            case Block():
+                return _SparseBlock(self.notes, link, chain, store, plan)
+        return super()._make(link)
 
 
 class Share:
-    def __init__(self, world: World, chain: Chain, plan: Plan, rule: Rule, decayed: dict[str, bool]) -> None:
+    def __init__(
+        self, world: World, chain: KerasChain, plan: Plan, rule: Rule, decayed: dict[str, bool]
+    ) -> None:
         optimise_graphs(False)
         self._world, self._plan, self._store = world, plan, Store(chain, plan, world.rank)
         self._executors: list[_Executor] = []
-        self._normed = rule.normed
         self.learn(chain)
-        self._update = Update(self._store, world, rule, decayed, plan)
+        self._update = Update(self._store, world, plan, rule, decayed, chain.sparse)
 
-    def learn(self, chain: Chain) -> int:
+    def learn(self, chain: KerasChain) -> int:
         """Takes another chain over the same weights. Returns its number."""
-        self._executors.append(_Executor(chain, self._store, self._plan, self._world, self._normed))
+        self._executors.append(_Executor(chain, self._store, self._plan, self._world))
         return len(self._executors) - 1
 
     def load(self, key: Key, flat: np.ndarray) -> None:
@@ -119,9 +158,9 @@ class Share:
 
     def step(self, number: int, micros: list[Micro], order: Order | None, guessing: bool) -> Result:
         executor = self._executors[number]
-        executor.tallies.clear()
-        executor.squares.clear()
+        notes = executor.notes
+        notes.tallies, notes.slices = [], {}
         with executor.guessing(guessing) as guesses:
             loss = executor.run(Batch(micros, 0, 0), order.scale if order else None)
-        updated = order is not None and self._update.apply(order, executor.squares)
-        return Result(loss, sum(x.numpy() for x in executor.tallies), guesses, updated)
+        updated = order is not None and self._update.apply(order, notes.slices)
+        return Result(loss, sum(x.numpy() for x in notes.tallies), guesses, updated)

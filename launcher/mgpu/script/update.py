@@ -2,10 +2,12 @@
 
 These optimizers treat each element alone, so copies of the script's one can work on pieces of its
 variables. What spans pieces is done around them: clipping by norm, the schedule and the loss scale.
+
+Keras gives an optimizer an embedding's gradient as one row for each id in the batch, and squares those rows
+before it adds up repeated ids. To train the same, such gradients stay in that form here too.
 """
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,85 +21,14 @@ from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
 from mgpu.engine.layout import Plan
-from mgpu.engine.split import padded
+from mgpu.engine.split import ceil_div, padded
 from mgpu.engine.store import Bucket, Store
-from mgpu.script.graphs import Unsplittable
+from mgpu.script.rule import Key, Order, Rule, owner, state
 
-_NAMES = "SGD RMSprop Adam AdamW Adadelta Adagrad Adamax Nadam Lion Ftrl"
-_ELEMENTWISE = [getattr(keras.optimizers, name) for name in _NAMES.split()]
 _WORTH_COMPILING = 1 << 17
 
-Key = tuple[str, str]
-"""A weight's name and a kind of state. State of the whole optimizer has an empty name."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """For one update."""
-
-    scale: float
-    """Of the loss, and so of the gradients."""
-    rate: float
-    number: int
-    """Of earlier updates."""
-
-
-@dataclass(frozen=True)
-class Rule:
-    kind: type[keras.Optimizer]
-    config: dict[str, Any]
-    clipnorm: float | None
-    global_clipnorm: float | None
-    scaled: bool
-    """A step whose gradient overflows is skipped."""
-
-    @property
-    def normed(self) -> bool:
-        return bool(self.clipnorm or self.global_clipnorm)
-
-    @classmethod
-    def of(cls, outer: keras.Optimizer, variables: list[keras.Variable]) -> "Rule":
-        optimizer = unwrapped(outer)
-        if type(optimizer) not in _ELEMENTWISE or optimizer.gradient_accumulation_steps:
-            raise Unsplittable(f"this {type(optimizer).__name__} optimizer needs whole gradients")
-        if constrained := [v.path for v in variables if v.constraint]:
-            raise Unsplittable(f"{constrained[0]} has a constraint")
-        bare = object.__new__(type(optimizer))  # A schedule need not have a configuration.
-        vars(bare).update(vars(optimizer), _learning_rate=None)
-        config = bare.get_config() | dict.fromkeys(["clipnorm", "global_clipnorm", "loss_scale_factor"])
-        return cls(
-            type(optimizer), config, optimizer.clipnorm, optimizer.global_clipnorm, optimizer is not outer
-        )
-
-    def copy(self, sizes: list[int], decayed: list[bool]) -> tuple[keras.Optimizer, list[keras.Variable]]:
-        optimizer = self.kind(**self.config)
-        variables = [keras.Variable("zeros", (size,), name=f"w{i}") for i, size in enumerate(sizes)]
-        optimizer.exclude_from_weight_decay([v for v, on in zip(variables, decayed, strict=True) if not on])
-        optimizer.build(variables)
-        return optimizer, variables
-
-    def kinds(self, count: int) -> list[tuple[int | None, str]]:
-        """For each of the `state` of an optimizer over `count` variables: whose it is, and its kind."""
-        return [_owner(v) for v in state(self.copy([1] * count, [True] * count)[0])]
-
-
-def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
-    return optimizer.inner_optimizer if type(optimizer) is keras.optimizers.LossScaleOptimizer else optimizer
-
-
-def clips_by_norm(optimizer: keras.Optimizer) -> bool:
-    return bool(unwrapped(optimizer).clipnorm or unwrapped(optimizer).global_clipnorm)
-
-
-def state(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return [
-        v for v in optimizer.variables if v is not optimizer._iterations and v is not optimizer._learning_rate
-    ]
-
-
-def _owner(variable: keras.Variable) -> tuple[int | None, str]:
-    found = re.fullmatch(r"w(\d+)_(.+)", variable.name)
-    return (int(found[1]), found[2]) if found else (None, "scalar")
+Slices = dict[str, list[tuple[np.ndarray, np.ndarray]]]
+"""Parts of each sparse gradient: ids, and a row for each."""
 
 
 @dataclass(frozen=True)
@@ -108,110 +39,159 @@ class _Piece:
     weights: tf.Tensor
     gradients: tf.Tensor
     """Both views end in padding."""
+    row: tuple[int, ...] | None
+    """The shape of a row, if the gradient is sparse."""
+
+    @property
+    def covered(self) -> range:
+        """The elements in the optimizer's variable, which holds whole rows for a sparse gradient."""
+        width = math.prod(self.row or ())
+        return range(self.start // width * width, ceil_div(self.start + self.count, width) * width)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.row is None:
+            return (len(self.weights),)
+        return (len(self.covered) // math.prod(self.row), *self.row)
+
+    def own(self, x: Any) -> Any:
+        """Of the flattened variable."""
+        return x[self.start - self.covered.start :][: self.count]
+
+    def slices(self, parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        first = self.covered.start // math.prod(self.shape[1:])
+        inside = [(ids >= first) & (ids < first + self.shape[0]) for ids, _ in parts]
+        ids, rows = ([part[i][kept] for part, kept in zip(parts, inside, strict=True)] for i in (0, 1))
+        nothing = np.zeros((0, *self.shape[1:]), np.float32)
+        return np.concatenate([np.zeros(0, np.int64), *ids]) - first, np.concatenate([nothing, *rows])
 
 
 class _Group:
-    """Pieces that one call updates."""
+    """Pieces that one call updates: some dense ones, or one that is sparse."""
 
     def __init__(self, pieces: list[_Piece], rule: Rule, decayed: dict[str, bool], fuse: bool) -> None:
-        self.pieces, sizes = pieces, [len(piece.weights) for piece in pieces]
-        optimizer, masters = rule.copy(sizes, [decayed[piece.path] for piece in pieces])
-        self.variables: dict[tuple[int | None, str], keras.Variable] = {
-            _owner(v): v for v in state(optimizer)
-        }
+        self.pieces, self.sparse = pieces, pieces[0].row is not None
+        optimizer, masters = rule.copy([p.shape for p in pieces], [decayed[p.path] for p in pieces])
+        self.variables = {owner(v): v for v in state(optimizer)}
         self.variables |= {(index, WEIGHTS): master for index, master in enumerate(masters)}
-        gradients = [piece.gradients for piece in pieces]
+        dense, large = [p.gradients for p in pieces], sum(p.count for p in pieces) >= _WORTH_COMPILING
 
         def compiled(function: Any) -> Any:
-            return tf.function(function, jit_compile=fuse and sum(sizes) >= _WORTH_COMPILING, autograph=False)
+            return tf.function(function, jit_compile=fuse and large and not self.sparse, autograph=False)
 
         @compiled
         def update(gradients: Any, factors: tf.Tensor, rate: tf.Tensor, number: tf.Tensor) -> Any:
             optimizer._iterations.assign(number)
             optimizer.learning_rate = rate
-            optimizer.apply([gradient * factors[i] for i, gradient in enumerate(gradients)])
-            return [
-                tf.cast(master, piece.weights.dtype) for master, piece in zip(masters, pieces, strict=True)
-            ]
+            optimizer.apply([tf.scalar_mul(factors[i], gradient) for i, gradient in enumerate(gradients)])
+            return [tf.cast(master, p.weights.dtype) for master, p in zip(masters, pieces, strict=True)]
 
-        def apply(*numbers: tf.Tensor) -> tf.Tensor:
-            values = update(gradients, *numbers)
-            return after([write(piece.weights, x) for piece, x in zip(pieces, values, strict=True)])
+        def apply(factors: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, *slices: tf.Tensor) -> tf.Tensor:
+            piece = pieces[0]
+            given = [tf.IndexedSlices(slices[1], slices[0], tf.constant(piece.shape))] if slices else dense
+            values = (update.python_function if slices else update)(given, factors, rate, number)
+            if slices:
+                values = [tf.pad(piece.own(tf.reshape(values[0], [-1])), [[0, len(dense[0]) - piece.count]])]
+            return after([write(p.weights, x) for p, x in zip(pieces, values, strict=True)])
 
+        specs = [tf.TensorSpec([len(pieces)]), tf.TensorSpec([]), tf.TensorSpec([], tf.int64)]
+        specs += [tf.TensorSpec([None], tf.int64), tf.TensorSpec([None, *pieces[0].shape[1:]])] * self.sparse
         squares = compiled(lambda parts: tf.stack([tf.reduce_sum(tf.square(x)) for x in parts]))
-        self.apply, self.squares = tf.function(apply, autograph=False), lambda: squares(gradients)
+        self.apply, self.squares = tf.function(apply, specs, autograph=False), lambda: squares(dense)
 
 
 class Update:
-    def __init__(self, store: Store, world: World, rule: Rule, decayed: dict[str, bool], plan: Plan) -> None:
+    def __init__(
+        self, store: Store, world: World, plan: Plan, rule: Rule, decayed: dict[str, bool], sparse: set[str]
+    ) -> None:
         """`decayed` lists the weights that are trained, and says whether weight decay applies to each."""
-        self._store, self._world, self._rule = store, world, rule
-        self.buckets = [b for b in store.buckets if any(slot.weight.path in decayed for slot in b.slots)]
+        self._store, self._world, self._rule, self._sparse = store, world, rule, sparse
+        self._buckets = [b for b in store.buckets if any(slot.weight.path in decayed for slot in b.slots)]
         groups: list[list[_Piece]] = []
-        for piece in (
-            piece
-            for bucket in self.buckets
-            for piece in _own_pieces(bucket, plan.piece)
-            if piece.path in decayed
-        ):
-            if not groups or sum(other.count for other in groups[-1]) + piece.count > plan.piece:
-                groups.append([])
-            groups[-1].append(piece)
+        for piece in (piece for bucket in self._buckets for piece in self._own_pieces(bucket, plan.piece)):
+            together = [*(groups[-1] if groups else []), piece]
+            if piece.path not in decayed:
+                continue
+            if (
+                groups
+                and sum(p.count for p in together) <= plan.piece
+                and all(p.row is None for p in together)
+            ):
+                groups.pop()
+            else:
+                together = [piece]
+            groups.append(together)
         self._groups = [_Group(pieces, rule, decayed, plan.xla != "none") for pieces in groups]
 
-    def _holding(self, key: Key) -> Iterator[tuple[int, int, keras.Variable]]:
+    def _own_pieces(self, bucket: Bucket, most: int) -> Iterator[_Piece]:
+        for path, start, place in bucket.overlaps(bucket.first, bucket.share):
+            row = self._store.shapes[path][1:] if path in self._sparse else None
+            for done in range(0, place.stop - place.start, most):
+                first, count = bucket.first + place.start + done, min(most, place.stop - place.start - done)
+                weights, gradients = (
+                    view(x, first, padded(count)) for x in (bucket.weights, bucket.gradients)
+                )
+                yield _Piece(path, start + done, count, weights, gradients, row)
+
+    def _holding(self, key: Key) -> Iterator[tuple[_Piece | None, keras.Variable]]:
         for group in self._groups:
             if not key[0]:
-                yield 0, 1, group.variables[None, key[1]]
+                yield None, group.variables[None, key[1]]
             for index, piece in enumerate(group.pieces):
                 if piece.path == key[0]:
-                    yield piece.start, piece.count, group.variables[index, key[1]]
+                    yield piece, group.variables[index, key[1]]
 
     def load(self, key: Key, flat: np.ndarray) -> None:
-        for start, count, variable in self._holding(key):
-            values = np.array(variable.numpy())
-            values.reshape(-1)[:count] = flat[start : start + count]
+        for piece, variable in self._holding(key):
+            values, covered = np.array(variable.numpy()), piece.covered if piece else range(1)
+            values.reshape(-1)[: len(covered)] = flat[covered.start : covered.stop]
             variable.assign(values)
 
     def dump(self, key: Key) -> list[tuple[int, np.ndarray]]:
-        return [(start, np.ravel(v.numpy())[:count]) for start, count, v in self._holding(key)]
+        held = ((piece, np.ravel(variable.numpy())) for piece, variable in self._holding(key))
+        return [(piece.start, piece.own(values)) if piece else (0, values) for piece, values in held]
 
-    def apply(self, order: Order, sparse: Counter[str]) -> bool:
-        """Returns False for a skipped step. `sparse` has this rank's part of some squared norms."""
-        factors = self._factors(order.scale, sparse)
-        for group in self._groups if factors is not None else []:
-            own = np.array([factors.get(piece.path, 1) / order.scale for piece in group.pieces], np.float32)
-            group.apply(own, np.float32(order.rate), np.int64(order.number))
-        for bucket in self.buckets if factors is not None else []:
-            self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+    def apply(self, order: Order, slices: Slices) -> bool:
+        """Takes the dense gradients from the store. Returns False for a step that is skipped."""
+        factors = self._factors(order.scale, slices)
+        if factors is not None:
+            self._add_others(slices)
+            for group in self._groups:
+                first = group.pieces[0]
+                own = np.array([factors.get(p.path, 1) / order.scale for p in group.pieces], np.float32)
+                rows = first.slices(slices.get(first.path, [])) if group.sparse else ()
+                group.apply(own, np.float32(order.rate), np.int64(order.number), *rows)
+            for bucket in self._buckets:
+                self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self._store.clear()
         self._world.finish()
         return factors is not None
 
-    def _factors(self, scale: float, sparse: Counter[str]) -> dict[str, float] | None:
+    def _add_others(self, slices: Slices) -> None:
+        """Those of the other ranks that hold the same rows."""
+        copied = [slot.weight.path for b in self._buckets if len(b.holders) > 1 for slot in b.slots]
+        for part in (
+            self._world.share({p: slices.pop(p) for p in copied if p in slices}) if self._sparse else ()
+        ):
+            for path, parts in part.items():
+                slices.setdefault(path, []).extend(parts)
+
+    def _factors(self, scale: float, slices: Slices) -> dict[str, float] | None:
         """What clipping multiplies each weight's gradient by."""
-        rule, own, squares = self._rule, Counter[str](), dict[str, float]()
-        if not (rule.normed or rule.scaled):
+        rule, own, squares = self._rule, Counter[str](), Counter[str]()
+        if not (rule.clipnorm or rule.global_clipnorm or rule.scaled):
             return {}
-        for group in self._groups:
+        own.update({path: sum(float(np.vdot(x, x)) for _, x in parts) for path, parts in slices.items()})
+        for group in (group for group in self._groups if not group.sparse):
             for piece, square in zip(group.pieces, group.squares().numpy().tolist(), strict=True):
                 own.update({piece.path: square})
-        for parts in zip(*self._world.share((own, sparse)), strict=True):
-            paths = {path for part in parts for path in part}
-            squares |= {path: sum(part[path] for part in parts) / scale**2 for path in paths}
-        if rule.scaled and not math.isfinite(sum(squares.values())):
+        for part in self._world.share(own):
+            squares.update(part)
+        if rule.scaled and not math.isfinite(squares.total()):
             return None
-        if limit := rule.global_clipnorm:
-            return dict.fromkeys(squares, limit / max(math.sqrt(sum(squares.values())), limit))
-        limit = rule.clipnorm
-        return (
-            {path: limit / max(math.sqrt(square), limit) for path, square in squares.items()} if limit else {}
-        )
-
-
-def _own_pieces(bucket: Bucket, most: int) -> Iterator[_Piece]:
-    for path, start, place in bucket.overlaps(bucket.first, bucket.share):
-        for done in range(0, place.stop - place.start, most):
-            first, count = bucket.first + place.start + done, min(most, place.stop - place.start - done)
-            views = (view(flat, first, padded(count)) for flat in (bucket.weights, bucket.gradients))
-            yield _Piece(path, start + done, count, *views)
+        if not (limit := rule.clipnorm or rule.global_clipnorm):
+            return {}
+        norms = {
+            path: math.sqrt(x if rule.clipnorm else squares.total()) / scale for path, x in squares.items()
+        }
+        return {path: limit / max(norm, limit) for path, norm in norms.items()}
