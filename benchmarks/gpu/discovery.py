@@ -6,7 +6,7 @@ import subprocess
 import sys
 import uuid
 
-from mgpu.cluster import supervisor
+from mgpu.cluster import mpi
 from mgpu.cluster.devices import gpu_devices, take_gpus, visible_gpus
 from mgpu.errors import InputError
 from mgpu.units import GIB, size
@@ -26,7 +26,7 @@ def driver_uuids() -> list[str]:
 def agrees(entries: str) -> bool:
     os.environ["CUDA_VISIBLE_DEVICES"] = entries
     command = [sys.executable, __file__, "driver"]  # The driver reads the variable once in a process.
-    expected = subprocess.check_output(command, env=supervisor.environment(), text=True).split()
+    expected = subprocess.check_output(command, env=mpi.environment(), text=True).split()
     try:
         found, remark = [gpu.uuid for gpu in visible_gpus()], ""
     except InputError as error:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mgpu.cluster import supervisor
+from mgpu.cluster import mpi
 from mgpu.cluster.devices import visible_gpus
 from mgpu.job import GPU_RESERVE
 from mgpu.units import size
@@ -103,4 +103,4 @@ if __name__ == "__main__":
         rank_main(int(sys.argv[1]))
     else:
         program = [sys.executable, "-u", "-m", "mpi4py", __file__, str(visible_gpus()[0].free)]
-        sys.exit(subprocess.call(supervisor.mpirun(int(sys.argv[1]), *program), env=supervisor.environment()))
+        sys.exit(subprocess.call(mpi.mpirun(int(sys.argv[1]), *program), env=mpi.environment()))
