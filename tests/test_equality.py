@@ -34,11 +34,14 @@ def models(tmp_path_factory):
     # An epoch of the chatbot has 8 steps, and its last is short, so its state restarts twice.
     (folder / "chat").write_text((folder / "train" / "source").read_text()[:720])
     chat = [*SMALL["chatbot_rnn"], f"data.train={folder / 'chat'}", f"data.valid={folder / 'chat'}"]
+    transformer = ["model.width=16", "model.depth=2", "data.length=8", f"data.valid={folder / 'chat'}"]
+    transformer += ["train.batch_size=12", "train.precision=float32"]
     others = {name: (name, [*overrides, "train.optimizer=adam"]) for name, overrides in SMALL.items()}
     return others | {
         "nematus": ("demo", nematus),
         "lstm_lm": ("lstm_lm", lm),
         "chatbot_rnn": ("chatbot_rnn", chat),
+        "transformer": (str(TESTS.parent / "examples" / "transformer" / "recipe.yaml"), transformer),
     }
 
 
@@ -71,6 +74,7 @@ def every_layout(ranks):
             layout = f"stages={stages} vocab={vocab} microbatches={1 + (stages + vocab) % 3}"
             quick = " xla=none" * (ranks > 2)  # Compiling on more ranks than cores is most of the time.
             yield from (("nematus", layout + quick), ("lstm_lm", f"{layout} split=rows"))
+            yield "transformer", layout + quick
             for model in SMALL if vocab == 1 else ("chatbot_rnn", "wavenet"):
                 yield model, f"{layout} split=rows xla=none"
             for model in ("lstm_lm", "chatbot_rnn") if stages > 1 else ():
@@ -93,6 +97,7 @@ SAMPLE = {
     4: [
         ("nematus", "stages=2 vocab=2 microbatches=2 recompute=block xla=none"),
         ("lstm_lm", "stages=1 vocab=2"),
+        ("transformer", "stages=2 vocab=2 microbatches=2 xla=none"),
     ],
 }
 ALL_AXES = "stages=2 vocab=2 microbatches=2"

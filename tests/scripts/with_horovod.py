@@ -9,13 +9,13 @@ import tensorflow as tf
 from horovod.tensorflow import DistributedGradientTape, broadcast_variables
 
 hvd.init()
-x, y = np.random.default_rng(0).integers(9, size=(24, 3)), np.random.default_rng(1).random(24)
+x, y = np.random.default_rng(0).random((24, 3)), np.random.default_rng(1).random(24)
 own = slice(hvd.rank(), None, hvd.size())
 
 
 def build(seed, optimizer):
     keras.utils.set_random_seed(seed)
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Embedding(9, 4), keras.layers.Dense(1)])
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
     model.compile(optimizer, "mse")
     return model
 

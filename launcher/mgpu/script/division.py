@@ -20,7 +20,7 @@ from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import NOISE, Block, Link, Lookup, Loss, Total
 from mgpu.script import losses
 from mgpu.script.calls import seeds
-from mgpu.script.graphs import Program, SentTrace, Unsplittable, traced
+from mgpu.script.graphs import Program, SentTrace, Unsplittable, per_example, traced
 from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, SentSegment, Sum, Weight
 from mgpu.script.outline import Outline, Step, Values, mask_name
 
@@ -303,7 +303,8 @@ class Division:
                 traced_block = trace(chain, block, plan.recompute[block.name], fuse)
                 for weight, d in zip(block.weights, traced_block.d_weights, strict=True):
                     if d is not None:  # This is how TensorFlow makes a sparse gradient dense.
-                        (sparse if d.op.type == "UnsortedSegmentSum" else dense).add(weight.path)
+                        listed = d.op.type == "UnsortedSegmentSum" and per_example(d.op.inputs[1])
+                        (sparse if listed else dense).add(weight.path)
                 return SentTrace(traced_block)
 
             def infer(*flat: tf.Tensor) -> Tensors:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
@@ -67,6 +68,17 @@ def nodes(definition: Any) -> Iterator[Any]:
         called = [f.name for value in node.attr.values() for f in (value.func, *value.list.func)]
         for name in filter(library.__contains__, [node.op, *called]):
             pending += library.pop(name).node_def
+
+
+def per_example(ids: tf.Tensor) -> bool:
+    """Whether each example has ids of its own here. Positions are looked up once for the whole batch."""
+
+    def other_axis(op: tf.Operation) -> bool:
+        sliced = op.type == "StridedSlice" and op.inputs[0].op.type == "Shape"
+        return sliced and bool(np.all(tf.get_static_value(op.inputs[1])))
+
+    found = ancestors([ids])
+    return any(op.type == "Placeholder" for op in ancestors([ids], filter(other_axis, found)))
 
 
 def _register(definition: Any) -> None:

@@ -22,6 +22,7 @@ from mgpu.script.calls import (
     seeds,
     weight_values,
 )
+from mgpu.script.graphs import per_example
 
 OWN_SCOPE = "own_rows"
 """Random operations under this name draw other numbers on each rank."""
@@ -61,8 +62,12 @@ class Rows:
 
     def _summed_gradients(self, *gradients: Any) -> list[Any]:
         """An embedding's stays a list of rows, on which Keras's optimizers act differently."""
+        gradients = tuple(
+            d if isinstance(d, tf.IndexedSlices) and per_example(d.indices) else tf.convert_to_tensor(d)
+            for d in gradients
+        )
         sparse = [d for d in gradients if isinstance(d, tf.IndexedSlices)]
-        parts = [tf.convert_to_tensor(d) for d in gradients if not isinstance(d, tf.IndexedSlices)]
+        parts = [d for d in gradients if not isinstance(d, tf.IndexedSlices)]
         dense = len(parts)
         for d in sparse:
             count = self._of_each(tf.size(d.indices))

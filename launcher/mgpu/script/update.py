@@ -89,6 +89,8 @@ class _Group:
         def apply(factors: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, *slices: tf.Tensor) -> tf.Tensor:
             piece = pieces[0]
             given = [tf.IndexedSlices(slices[1], slices[0], tf.constant(piece.shape))] if slices else dense
+            if slices and rule.global_clipnorm:  # Keras makes it dense as it clips.
+                given = [tf.convert_to_tensor(given[0])]
             values = (update.python_function if slices else update)(given, factors, rate, number)
             if slices:
                 values = [tf.pad(piece.own(tf.reshape(values[0], [-1])), [[0, len(dense[0]) - piece.count]])]
