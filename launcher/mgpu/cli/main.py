@@ -83,7 +83,7 @@ def launch(
     """Train RECIPE: a YAML file, the name of a shipped recipe, or a Keras or Horovod script."""
     from mgpu.cluster import tasks
 
-    tasks.join()
+    tasks.join(options["hosts"])
 
     from mgpu.cli import script
     from mgpu.cli.launch import launch
@@ -133,7 +133,7 @@ def plan(instance: str | None, as_json: bool, **options: Any) -> None:
     from mgpu.cli.plan import plan
     from mgpu.cluster import tasks
 
-    tasks.join()
+    tasks.join(options["hosts"])
     plan(Options(**options), instance, as_json)
 
 

@@ -10,6 +10,7 @@ from mgpu.errors import InputError, near_miss
 from mgpu.job import Device
 from mgpu.plan.hardware import Hardware
 from mgpu.recipe.load import Recipe, find, load
+from mgpu.runs import require_asked
 from mgpu.units import parse_size
 
 
@@ -53,6 +54,7 @@ class Options:
         return None if self.memory is None else parse_size(self.memory)
 
     def load(self) -> Recipe:
+        require_asked(find(self.recipe), self.overrides)
         return load(find(self.recipe), [*self.overrides, *layout_overrides(self.layout or "")])
 
     def named_hosts(self) -> list[Entry]:

@@ -66,8 +66,10 @@ class Submission:
         return found + [batch.parse(option) for option in self.sbatch]
 
     def _command(self, program: list[str] | None) -> list[list[str]]:
-        """Without a count of GPUs, so that the job takes whatever nodes it has after a requeue."""
+        """The ranks are counted as the job starts, since a requeued job may get another number of nodes."""
+        ranks = self._each_node() and batch.Code(f"$((SLURM_JOB_NUM_NODES * {self._each_node()}))")
         given = [
+            ("--gpus" if self.gpus else "--cpus", ranks),
             ("--memory", self.memory),
             ("--layout", self.layout),
             *(("--set", override) for override in self.overrides),
@@ -76,7 +78,9 @@ class Submission:
             ("--transport", self.transport != "auto" and self.transport),
             ("--min-devices", self.min_devices),
         ]
-        options = [[option, str(value)] for option, value in given if value]
+        options = [
+            [option, value if isinstance(value, str) else str(value)] for option, value in given if value
+        ]
         return [[*PYTHON, "mgpu", "launch"], *options, ["--", *(program or [self.recipe])]]
 
     def submit(self, dry_run: bool) -> None:
@@ -87,9 +91,8 @@ class Submission:
         if self.memory:
             parse_size(self.memory)
         run = run_folder(program[0] if program else self.recipe, self.out).path
-        hidden = ["export CUDA_VISIBLE_DEVICES="] * bool(self.cpus)
         directives = self._directives(run.name, resumes=not program)
-        text = batch.script(directives, Path.cwd(), [*self.setup, *hidden], self._command(program))
+        text = batch.script(directives, Path.cwd(), self.setup, self._command(program))
         if dry_run:
             sys.stdout.write(text)
             return

@@ -12,6 +12,10 @@ Directive = tuple[str, str | None]
 """An option of sbatch, and its value."""
 
 
+class Code(str):
+    """A word that the shell is meant to expand."""
+
+
 def parse(text: str) -> Directive:
     found = re.fullmatch(r"(--[a-z][\w-]*)(?:[= ](.*))?|(-[A-Za-z]) ?(.+)?", text, re.DOTALL | re.ASCII)
     if not found:
@@ -33,6 +37,8 @@ def _directive(option: str, value: str | None) -> str:
 
 def _word(text: str) -> str:
     """Always on one line: sbatch reads #PBS and #BSUB lines also inside a shell's quotes."""
+    if isinstance(text, Code):
+        return text
     if text.isprintable():
         return shlex.quote(text)
     escapes = {"\n": r"\n", "\t": r"\t", "\\": r"\\", "'": r"\'"}

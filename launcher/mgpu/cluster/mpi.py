@@ -25,8 +25,6 @@ _EVERYWHERE = {
     # Huge pages for the allocator's one large region.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
-_IN_MEMORY = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "UCX_TLS": "self,sm"}
-"""Ranks on one host then listen on no port."""
 
 
 def program() -> str:
@@ -82,7 +80,9 @@ def _agent() -> list[str]:
 
 
 def _counts(devices: list[Device]) -> str:
-    counts = Counter(device.host if device.route else "localhost" for device in devices)
+    """Hydra tells the other hosts to call back to the name that it is given for this one."""
+    named = _kind(program()) == "hydra"
+    counts = Counter(device.host if device.route or named else "localhost" for device in devices)
     return ",".join(f"{host}:{count}" for host, count in counts.items())
 
 
@@ -99,7 +99,16 @@ def mpirun(ranks: int | list[Device], *command: str) -> list[str]:
         options = ["-rmk", "user", "-launcher", "rsh", "-launcher-exec", str(script), "-hosts", _counts(away)]
     else:
         options = ["-rmk", "user", "-launcher", "fork", "-localhost", "127.0.0.1"]
+    if _kind(program()) == "hydra" and not isinstance(ranks, int) and any(device.task for device in ranks):
+        options.append("-pmi-port")  # A rank that moves to another task cannot take a descriptor along.
     return [program(), *options, "-n", str(ranks if isinstance(ranks, int) else len(ranks)), *command]
+
+
+def _in_memory() -> dict[str, str]:
+    """For ranks on one host, which then listen on no port that another can reach."""
+    if _kind(program()) == "hydra":
+        return {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    return {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm" if _kind(program()) == "prrte" else "self,vader"}
 
 
 def _between_hosts() -> dict[str, str]:
@@ -107,9 +116,11 @@ def _between_hosts() -> dict[str, str]:
     return {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"} if _is_wheel(program()) else {}
 
 
-def interface_settings(name: str, control: list[str]) -> dict[str, str]:
+def interface_settings(name: str, control: list[str], infiniband: int) -> dict[str, str]:
     """For one host: `name` carries the ranks' traffic, and `control` may carry mpirun's."""
     own = {"OMPI_MCA_btl_tcp_if_include": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    if not infiniband:  # For a site's MPI. These would keep it from a faster fabric.
+        own |= {"UCX_NET_DEVICES": name, "FI_TCP_IFACE": name}
     if "OMPI_MCA_btl_tcp_if_exclude" in os.environ:  # Open MPI refuses to have both.
         del own["OMPI_MCA_btl_tcp_if_include"]
     return own | _daemon_settings(prte_if_include=",".join(control))
@@ -118,14 +129,17 @@ def interface_settings(name: str, control: list[str]) -> dict[str, str]:
 def environment(devices: list[Device] | None = None, patience: float = 0) -> dict[str, str]:
     """For mpirun. Without devices, the ranks are on this host. What the user has set always stays."""
     devices = devices or []
+    # Those of srun's own MPI would draw mpirun and the ranks into its world.
+    foreign = re.compile("PMIX?_(?!MCA_)")
+    users = {n: v for n, v in os.environ.items() if not ("SLURM_STEP_ID" in os.environ and foreign.match(n))}
     # mgpu has read the allocation, and says where each rank goes.
     own = _EVERYWHERE | _library() | _daemon_settings(ras="^slurm,pbs,tm", plm="^slurm,tm")
     if len({device.host for device in devices}) < 2:
-        own |= _IN_MEMORY | {"NCCL_SOCKET_IFNAME": "lo"}
+        own |= _in_memory() | {"NCCL_SOCKET_IFNAME": "lo"}
     else:
         own |= _between_hosts()
     if not any(device.route for device in devices):
-        return own | {"MGPU_ONE_HOST": "1"} | dict(os.environ)  # Read by docker/loopback.c.
+        return own | {"MGPU_ONE_HOST": "1"} | users  # Read by docker/loopback.c.
     own |= _daemon_settings(prte_if_include=",".join(i.name for i in network.usable(network.interfaces())))
     hosts = {device.host: (device.route, device.environment) for device in devices}
     for route, settings in hosts.values():
@@ -135,11 +149,11 @@ def environment(devices: list[Device] | None = None, patience: float = 0) -> dic
         host: (route, {name: os.environ.get(name, value) for name, value in settings.items()})
         for host, (route, settings) in hosts.items()
     }
-    return own | dict(os.environ) | fixed | remote.routes(daemons, patience)
+    return own | users | fixed | remote.routes(daemons, patience)
 
 
 def own_rank() -> int:
-    return int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+    return int(next(filter(None, map(os.environ.get, ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID"]))))
 
 
 def slurm_plugin() -> tuple[str, str]:
@@ -151,5 +165,6 @@ def meeting_environment(interfaces: list[str] | None) -> dict[str, str]:
     """For processes that srun started, on one host or with these interfaces to the others."""
     own = _library() | ({"PMIX_MCA_psec": "^munge"} if _is_wheel(program()) else {})  # The wheel has none.
     if interfaces is None:
-        return own | _IN_MEMORY | dict(os.environ)
-    return own | _between_hosts() | interface_settings(",".join(interfaces), interfaces) | dict(os.environ)
+        return own | _in_memory() | dict(os.environ)
+    settings = interface_settings(",".join(interfaces), interfaces, network.infiniband_megabits())
+    return own | _between_hosts() | settings | dict(os.environ)

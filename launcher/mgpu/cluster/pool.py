@@ -124,7 +124,9 @@ def _connect(hosts: list[_Host], found: list[Device]) -> tuple[int, str]:
     among = not all(host.entry.route for host in hosts)  # Otherwise mpirun may be on another network.
     for host in hosts:
         control = [chosen[host.name]] if among else network.usable(host.facts.interfaces)
-        settings = mpi.interface_settings(chosen[host.name].name, [interface.name for interface in control])
+        settings = mpi.interface_settings(
+            chosen[host.name].name, [i.name for i in control], host.facts.infiniband
+        )
         for device in found:
             device.environment |= settings if device.host == host.name else {}
     names = "/".join(dict.fromkeys(interface.name for interface in chosen.values()))

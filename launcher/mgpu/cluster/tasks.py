@@ -7,6 +7,7 @@ when a member of its world dies, which would rule out every restart.
 import contextlib
 import hmac
 import os
+import re
 import secrets
 import select
 import signal
@@ -29,10 +30,14 @@ def entries() -> list[Entry]:
     return _entries
 
 
-def _refuse(count: int) -> InputError:
+def _refusal(message: str) -> InputError:
     if os.environ["SLURM_PROCID"] != "0":
         sys.exit(InputError.exit_status)  # Task 0 says why.
-    return InputError(
+    return InputError(message)
+
+
+def _apart(count: int) -> InputError:
+    return _refusal(
         f"srun started {count} tasks that MPI cannot join, so each would train alone. "
         f"Use `srun --mpi={mpi.slurm_plugin()[0]}`, or call mgpu once from the batch script, without srun."
     )
@@ -41,7 +46,7 @@ def _refuse(count: int) -> InputError:
 def _meet(count: int) -> tuple[int, socket.socket]:
     """Fills in the entries and the key. Returns this task's number, and where it listens."""
     if mpi.slurm_plugin()[1] not in os.environ:
-        raise _refuse(count)
+        raise _apart(count)
     before, own, name = dict(os.environ), network.interfaces(), socket.gethostname()
     alone = os.environ["SLURM_STEP_NUM_NODES"] == "1"
     os.environ.update(mpi.meeting_environment(None if alone else [i.name for i in network.usable(own)]))
@@ -49,7 +54,12 @@ def _meet(count: int) -> tuple[int, socket.socket]:
 
     world = MPI.COMM_WORLD
     if world.size != count:
-        raise _refuse(count)
+        raise _apart(count)
+    if any(words != sys.argv[1:] for words in world.allgather(sys.argv[1:])):
+        raise _refusal(
+            "The tasks of one srun make one run, but these have different arguments. "
+            "For a separate run in each task, add --hosts localhost."
+        )
     hosts = dict(world.allgather((name, own)))
     listener = socket.create_server(("127.0.0.1" if alone else network.choose(hosts)[name].address, 0))
     route = "task://{}:{}".format(*listener.getsockname()) if world.rank else ""
@@ -57,7 +67,7 @@ def _meet(count: int) -> tuple[int, socket.socket]:
     task, key = world.rank, world.bcast(secrets.token_hex(32))
     MPI.Finalize()
     os.environ.clear()
-    os.environ.update({n: v for n, v in before.items() if not n.startswith(("PMI_", "PMIX_"))})
+    os.environ.update(before)
     os.environ[TASK_KEY] = key
     return task, listener
 
@@ -87,9 +97,9 @@ def _serve(listener: socket.socket) -> None:
         threading.Thread(target=_answer, args=[listener.accept()[0], done]).start()
 
 
-def join() -> None:
-    """Returns in the launcher. Other tasks exit when it does."""
-    if (count := slurm.step_tasks()) == 1:
+def join(hosts: str | None) -> None:
+    """Returns in the launcher. Other tasks exit when it does. With --hosts localhost, each is alone."""
+    if (count := slurm.step_tasks()) == 1 or re.fullmatch(r"localhost(:\d+)?", hosts or ""):
         return
     task, listener = _meet(count)
     with listener:
