@@ -141,7 +141,7 @@ def stack(*layers):
     return keras.Sequential([keras.layers.Dense(3), *layers, keras.layers.Dense(1)])
 
 def in_numpy(y, p):
-    return tf.numpy_function(lambda p: p.mean(), [p], tf.float32)
+    return tf.reshape(tf.numpy_function(lambda p: p.mean(), [p], tf.float32), [])
 
 x = np.random.rand(8, 4, 2)
 cases = [(stack(Centre()), {}), (stack(Spread()), {}), (Keeper(), {}), (stack(), {"run_eagerly": True})]

@@ -1,0 +1,43 @@
+"""Unchanged Keras scripts under mgpu, beside plain Python and Horovod. Needs an otherwise idle machine.
+
+Arguments choose among the parts: lstm_lm, cnn. The default is both.
+"""
+
+import subprocess
+import sys
+import tempfile
+
+from runner import CORES, pinned, row, table
+from speed import PEERS, PRECISIONS, peer
+
+TOKENS = 64 * 32
+
+
+def step_seconds(ranks: int | None, *arguments: str) -> float:
+    """With plain Python if there are no `ranks`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        launch = ["-m", "mgpu", "launch", "--cpus", ranks, PEERS / "stock.py", "--"]
+        command = pinned(CORES, sys.executable, *(launch if ranks else [PEERS / "stock.py"]), *arguments)
+        result = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    return float(result.stdout.split()[-1])
+
+
+def lstm_lm() -> None:
+    table("lstm_lm, tokens/s", "mgpu, 2 ranks", "Horovod, fit", "Horovod, own loop", "x the faster")
+    for precision in PRECISIONS:
+        ours, ported = (TOKENS / step_seconds(2, "lstm_lm", precision, *port) for port in ([], ["horovod"]))
+        looped = peer("keras_lm.py", "horovod", precision)
+        row(precision, *map(round, (ours, ported, looped)), f"{ours / max(ported, looped):.2f}")
+
+
+def cnn() -> None:
+    table("CNN, ms a step, round", "Plain Keras", "mgpu, 1 rank", "mgpu, 2 ranks")
+    for number in (1, 2):  # In turns, so that all see the same drift.
+        row(number, *(f"{1e3 * step_seconds(ranks, 'cnn', 'float32'):.1f}" for ranks in (None, 1, 2)))
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["lstm_lm", "cnn"]:
+        {"lstm_lm": lstm_lm, "cnn": cnn}[part]()
