@@ -1,8 +1,8 @@
 """CPU time and memory of reading parallel text, at a usual size and at ten times that. Needs no TensorFlow.
 
-The text is synthetic: 25 tokens a side on average, drawn by Zipf's law from 32,000 words. Each figure comes
-from a process of its own. Resident memory includes the pages of the prepared files that the process has
-touched. All ranks share those and the kernel can drop them, so private memory is given too.
+The text is synthetic, drawn by Zipf's law from 32,000 words. Each row comes from a process of its own.
+Resident memory includes the pages of the prepared files that the process has touched. All ranks share those
+and the kernel can drop them, so private memory is given too.
 """
 
 import argparse
@@ -30,10 +30,10 @@ WORDS, BATCH, BLOCK = 32_000, 80, 50_000
 STAGES = ("launcher, first time", "launcher, cached", "rank, one epoch", "rank, resuming at an epoch's end")
 
 
-def write(path: Path, count: int, seed: int) -> None:
+def write(path: Path, count: int, length: int, seed: int) -> None:
     """One block of lines over and over, which costs a reader as much as fresh ones."""
     chance, words = np.random.default_rng(seed), np.array([f"w{i}" for i in range(WORDS)], object)
-    odds, ends = 1 / np.arange(1, WORDS + 1), chance.integers(1, 50, BLOCK).cumsum()
+    odds, ends = 1 / np.arange(1, WORDS + 1), chance.integers(1, 2 * length, BLOCK).cumsum()
     tokens = np.split(chance.choice(words, ends[-1], p=odds / odds.sum()), ends[:-1])
     with path.open("w") as file:
         file.writelines(itertools.islice(itertools.cycle(" ".join(line) + "\n" for line in tokens), count))
@@ -75,13 +75,14 @@ def measure(stage: str, overrides: list[str]) -> tuple[float, int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, nargs="+", default=[500_000, 5_000_000])
-    counts = parser.parse_args().pairs
+    parser.add_argument("--tokens", type=int, default=25, help="in an average sentence")
+    arguments = parser.parse_args()
     table("Pairs", "Process", "CPU seconds", "Peak resident, MiB", "Peak private, MiB")
-    for count in counts:
+    for count in arguments.pairs:
         with TemporaryDirectory() as scratch:
             os.environ["MGPU_CACHE"], files = scratch, [Path(scratch, side) for side in ("source", "target")]
             for seed, path in enumerate(files):
-                write(path, count, seed)
+                write(path, count, arguments.tokens, seed)
             for stage in STAGES:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     seconds, *peaks = pool.submit(measure, stage, [setting("data.train", files)]).result()
