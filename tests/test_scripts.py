@@ -22,7 +22,7 @@ ON_THE_ENGINE = [
     "subclassed",
     "masked",
 ]
-MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs"]
+MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
 SAMPLE = {
     "2": ["text_classifier", "language_model", "several_outputs", "subclassed", *MIRRORED[1:]],
     "3": ["cnn"],
@@ -167,7 +167,7 @@ def test_what_cannot_be_split_exactly_is_refused_before_training(tmp_path):
         assert cause in line
     assert "swallowed" not in result.stdout
     assert "back into Python" in result.stdout
-    assert "fails on a batch of another size" in result.stderr
+    assert "carries state from batch to batch" in result.stderr
     assert "launch it on one device" in result.stderr
 
 

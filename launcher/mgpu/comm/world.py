@@ -143,7 +143,7 @@ class World:
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value`, on rank 0 only."""
-        return [value] if self.size == 1 else pkl5.Intracomm(self._met()).gather(value)
+        return [value] if self.size == 1 else pkl5.Intracomm(self._met()).gather(value) or []
 
     def _met(self) -> MPI.Intracomm:
         """The control channel, once all ranks have come. MPI's own calls would spin until then."""

@@ -75,7 +75,7 @@ class Isolated:
         tallies = [v for p in layers for metric in p._metrics for v in metric.variables]
         self.others = changes([*model.non_trainable_weights, *tallies])
         if changed:
-            raise Unsplittable("it assigns to a trainable weight, or to a variable of another layer")
+            raise Unsplittable("it carries state from batch to batch, or assigns to a trainable weight")
 
     @property
     def figures(self) -> list[tf.Tensor]:

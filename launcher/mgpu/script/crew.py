@@ -47,6 +47,7 @@ class Crew:
         return self.world.collect(None)
 
     def serve(self) -> None:
+        order: Any
         while order := self.world.scatter(None):
             self._obey(*order)
         self.world.close()

@@ -98,7 +98,7 @@ def mend() -> None:
     callbacks.BroadcastGlobalVariablesCallbackImpl.on_train_begin = _broadcast
     callbacks.BroadcastGlobalVariablesCallbackImpl.on_batch_end = _after_batch
     callbacks.LearningRateScheduleCallbackImpl._adjust_learning_rate = _adjust_rate
-    horovod.keras.callbacks.K = tf.keras.backend
+    horovod.keras.callbacks.K = horovod.tensorflow.keras.callbacks.K = tf.keras.backend
     keras.optimizers.LossScaleOptimizer.__init__ = wrap
     keras.Optimizer.lr = keras.Optimizer.learning_rate
     keras.optimizers.LossScaleOptimizer.lr = keras.optimizers.LossScaleOptimizer.learning_rate

@@ -45,8 +45,8 @@ def relayed(report: Callable[..., None]) -> Iterator[None]:
             thread.join(5)  # A child that the script has left running still holds the pipe.
 
 
-def execute(request: Request, passing: tuple[type[BaseException], ...] = ()) -> int:
-    """Returns the exit status. mgpu's own errors, and those in `passing`, are raised."""
+def execute(request: Request, passing: type[Exception] = MgpuError) -> int:
+    """Returns the exit status. mgpu's own errors, and `passing`, are raised."""
     os.chdir(request.folder)
     path = os.path.abspath(request.words[0])
     sys.argv[:], sys.path[:0] = request.words, [os.path.dirname(os.path.realpath(path))]
@@ -56,7 +56,7 @@ def execute(request: Request, passing: tuple[type[BaseException], ...] = ()) -> 
         if not isinstance(end.code, int | None):
             print(end.code, file=sys.stderr)
         return end.code or 0 if isinstance(end.code, int | None) else 1
-    except (MgpuError, *passing):
+    except (MgpuError, passing):
         raise
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__

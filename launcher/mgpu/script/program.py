@@ -72,7 +72,7 @@ def _keras(job: Job, request: Request, crew: Any, stop: threading.Event, report:
     report("training")
     try:
         with relayed(report):
-            status = execute(request, passing=(tf.errors.ResourceExhaustedError,))
+            status = execute(request, passing=tf.errors.ResourceExhaustedError)
             fitting.close()
             if not crew.broken:
                 crew.dismiss()

@@ -88,7 +88,7 @@ class _SparseBlock(BlockPasses):
             self._notes.add_slices(path, ids, rows)
 
 
-class _Evaluation(Passes):
+class _Evaluation:
     """A block that only runs forward."""
 
     def __init__(self, block: Block, chain: KerasChain, store: Store, plan: Plan) -> None:
@@ -106,6 +106,11 @@ class _Evaluation(Passes):
         known = work.fields | work.values
         outputs = self._function(*(known[name] for name in self._block.reads))
         work.values.update(zip(self._block.writes, outputs, strict=True))
+
+    def backward(self, work: Work) -> None:
+        """An evaluation takes no gradient."""
+
+    weights = backward
 
 
 class _Executor(Executor):
