@@ -21,6 +21,7 @@ ON_THE_ENGINE = [
     "several_outputs",
     "subclassed",
     "masked",
+    "half_precision",
 ]
 MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
 SAMPLE = {
@@ -81,7 +82,11 @@ def test_scripts_give_the_history_of_plain_python(plain, tmp_path, request, flag
         assert found[name].keys() == plain[name].keys()
         for key, expected in plain[name].items():
             np.testing.assert_allclose(
-                found[name][key], expected, rtol=0, atol=1e-4, err_msg=f"{name}: {key}"
+                found[name][key],
+                expected,
+                rtol=0,
+                atol=0.02 if name == "half_precision" else 1e-4,
+                err_msg=f"{name}: {key}",
             )
         worst = max(np.abs(np.subtract(found[name][key], x)).max() for key, x in plain[name].items())
         print(f"--cpus {flags}: {name} within {worst:.0e}")

@@ -17,5 +17,6 @@ for policy in ("mixed_bfloat16", "mixed_float16"):
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     results[policy] = model.fit(ids, ids[:, 0], batch_size=8, epochs=8, verbose=0).history["loss"]
     assert results[policy][-1] < results[policy][0] - 0.1
-results["updates"] = optimizer.iterations.numpy() / 100
+assert 0 < optimizer.iterations.numpy() < 16
+del results["mixed_float16"]  # Rounding decides at which scale it stops overflowing.
 keras.config.set_dtype_policy("float32")

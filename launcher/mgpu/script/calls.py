@@ -15,8 +15,8 @@ from mgpu.script.graphs import Unsplittable
 Normalization = keras.layers.BatchNormalization
 
 
-def seeds(layer: keras.Layer) -> list[keras.Variable]:
-    generators = [generator for part in layer._flatten_layers() for generator in part._seed_generators]
+def seeds(*layers: keras.Layer) -> list[keras.Variable]:
+    generators = [g for layer in layers for part in layer._flatten_layers() for g in part._seed_generators]
     return [generator.state for generator in dict.fromkeys([*generators, global_seed_generator()])]
 
 

@@ -1,7 +1,8 @@
 """Choosing how a compiled model trains: on the engine, mirrored, or with Keras's own step on one device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from mgpu.errors import InputError
 from mgpu.files import write_whole
 from mgpu.recipe.settings import Parallel
 from mgpu.script import losses, planning
-from mgpu.script.calls import Normalization
 from mgpu.script.crew import Crew
 from mgpu.script.division import Division
 from mgpu.script.driver import Driver
@@ -21,6 +21,7 @@ from mgpu.script.mirror import Mirror
 from mgpu.script.outline import Outline
 from mgpu.script.request import Halt, Request
 from mgpu.script.rule import Rule
+from mgpu.script.sending import for_training
 from mgpu.script.trial import Findings, examine
 
 Session = Driver | Mirror
@@ -42,6 +43,18 @@ def _require_stock_step(model: keras.Model, data: Any) -> None:
         raise Unsplittable("it has no compiled loss, or nothing to train")
     if not all(isinstance(x, tf.Tensor | None) for x in tf.nest.flatten(data)):
         raise Unsplittable("its batches are sparse or ragged")
+
+
+@contextmanager
+def _engine_traces() -> Iterator[None]:
+    """Keras has traced the model by now. If its parts fail on other shapes, it can still train whole."""
+    try:
+        yield
+    except (Unsplittable, tf.errors.ResourceExhaustedError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise Unsplittable(f"it cannot be cut into blocks ({type(error).__name__}: {cause})") from error
 
 
 class Chooser:
@@ -111,27 +124,32 @@ class Chooser:
         request = self._request
         _require_stock_step(model, data)
         rule = Rule.of(model.optimizer, model.trainable_weights)
-        first = Division(Outline.static(model, data))
-        if not (asked or planning.gains(first, request)):
+        with _engine_traces():
+            first = Division(Outline.static(model, data))
+            if not (asked or planning.gains(first, request)):
+                return None
+            if findings().normalises:
+                raise Unsplittable("batch normalisation needs all rows at once")
+            if findings().means.get(model) != [[]]:
+                raise Unsplittable(findings().unsplittable.get(model, "a layer adds a loss or keeps a state"))
+            if not first.loss:
+                losses.require_additive(model, data)
+            problem = planning.problem(first, data, sum(i is not None for i, _ in rule.owners(1)), request)
+        report = planning.plan(problem, request)
+        if (
+            not (report.fits or asked)
+            and planning.keras_bytes(first.outline, problem.devices) < problem.memory
+        ):
             return None
-        if findings().normalises:
-            raise Unsplittable(f"{Normalization.__name__} needs all rows at once")
-        if findings().means.get(model) != [[]]:
-            raise Unsplittable(findings().unsplittable.get(model, "a layer adds a loss or keeps a state"))
-        if not first.loss:
-            losses.require_additive(model, data)
-        report = planning.plan(first, data, sum(index is not None for index, _ in rule.owners(1)), request)
-        plain = planning.keras_bytes(first.outline, request.hardware.count)
-        if not (report.fits or asked) and plain < report.memory_limit:
-            return None
-        division = Division(Outline(model, data, specs, training=True))
-        chain = division.sent(report)
+        with _engine_traces():
+            division = Division(Outline(model, data, specs, training=True))
+            chain = for_training(division.chain, report)
         write_whole(self._run / "plan.json", report.model_dump_json(indent=1))
         if request.dry_run or not report.fits:
             raise Halt("plan")
         self._report("plan", model=model.name)
         self._say_differences(model, findings())
-        if division.clips:
+        if division.projection and division.projection.clips:
             self.say("The sharded loss keeps probabilities below 1e-7, which Keras would clip here.")
         return Driver(self._crew, division, chain, rule, report, data)
 

@@ -6,26 +6,19 @@ Large tables become lookups and a sharded loss. The steps between them are group
 
 import functools
 import math
-from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.layers import Activation, Dense, Embedding, TimeDistributed
 
-from mgpu.engine.cut import Tensors, trace
-from mgpu.engine.layout import Plan
-from mgpu.layers.tracing import Options, bound, tracing
+from mgpu.engine.cut import Tensors
 from mgpu.model import NOISE, Block, Link, Lookup, Loss, Total
-from mgpu.script import losses
+from mgpu.script import losses, tables
 from mgpu.script.calls import seeds
-from mgpu.script.graphs import Program, SentTrace, Unsplittable, per_example, traced
-from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, SentSegment, Sum, Weight
+from mgpu.script.graphs import Program, Unsplittable
+from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, Sum, Weight
 from mgpu.script.outline import Outline, Step, Values, mask_name
 
-LARGE_TABLE = 1000
-"""Rows or classes from which a table is sharded."""
 _BLOCKS = 12
 """About how many the steps are grouped into. More would balance stages better, and cost more calls."""
 TARGETS, SCALES, OUTPUT_MASK = "targets", "scales", "output mask"
@@ -46,22 +39,21 @@ class Division:
         """Of each field of ids: the size of its table, and the layer's name."""
         self.counts: list[str | None] = []
         """For each loss: the field with its divisor's part in each row."""
-        self.clips = False
-        """Keras would clip the probabilities that the sharded loss leaves as they are."""
         self._weights: dict[int, Weight] = {}
         self._tables: dict[int, Rows] = {}
         self._links: list[Link] = []
-        self._users = Counter(
-            id(v) for layer in {s.layer for s in outline.steps} for v in getattr(layer, "weights", [])
-        )
         self._fields = {
             name for name, x in self._values.items() if outline.given(x) and not self._made_later(name)
         }
         steps = [step for step in outline.steps if not self._fields.issuperset(step.writes)]
+        looking = [step for step in steps if tables.is_lookup(outline, step, self._fields)]
+        self.projection = tables.projection(outline, self._fields)
+        steps = [
+            s for s in steps if s not in looking and not (self.projection and s in self.projection.steps)
+        ]
         with outline.graph.as_default():
-            self._lookups = {step.writes[0]: self._lookup(step) for step in steps if self._is_table(step)}
-            steps = [step for step in steps if step.writes[0] not in self._lookups]
-            self.loss = self._sharded_loss(steps)
+            self._lookups = {step.writes[0]: self._lookup(step) for step in looking}
+            self.loss = self._sharded_loss(self.projection) if self.projection else None
             if not self.loss:
                 rows = tf.shape(outline.data[0])[0]
                 self.counts = [self._field(f"count {i}", t.counts(rows)) for i, t in enumerate(outline.terms)]
@@ -88,18 +80,6 @@ class Division:
         self._fields.add(name)
         return name
 
-    def _is_plain(self, layer: keras.Layer) -> bool:
-        alone = all(self._users[id(v)] == 1 and v.trainable and not v.regularizer for v in layer.weights)
-        usual = not layer.lora_enabled and not layer.quantization_mode and layer.compute_dtype == self.dtype
-        return alone and usual
-
-    def _is_table(self, step: Step) -> bool:
-        layer = step.layer
-        if type(layer) is not Embedding or layer.input_dim < LARGE_TABLE or not self._is_plain(layer):
-            return False
-        uses = [other for other in self.outline.steps if other.layer is layer]
-        return all(self._fields.issuperset(use.reads.values()) for use in uses)
-
     def _table(self, name: str, variable: keras.Variable, transposed: bool) -> Rows:
         if id(variable) not in self._tables:
             size, width = variable.shape[::-1] if transposed else variable.shape
@@ -116,52 +96,19 @@ class Division:
         self.limits[f"{name} ids"] = layer.input_dim, layer.name
         return Lookup(name, self._table(layer.name, layer.embeddings, False), f"{name} ids")
 
-    def _sharded_loss(self, steps: list[Step]) -> Loss | None:
-        """For a large final Dense under sparse cross-entropy. Takes its steps off the list."""
-        outline, softmax = self.outline, keras.activations.softmax
-        options = outline.terms[0].sparse if len(outline.terms) == len(outline.outputs) == 1 else None
-        if options is None or not steps or not losses.only_accuracy(self._model):
-            return None
-        last = steps[-1].layer
-        apart = getattr(last, "activation", None) is softmax if type(last) is Activation else False
-        apart |= (
-            type(last) is keras.layers.Softmax
-            and last.axis == -1
-            and mask_name(steps[-1].writes[0]) not in self._values
-        )
-        step = steps[-2] if apart and len(steps) > 1 else steps[-1]
-        dense = step.layer.layer if type(step.layer) is TimeDistributed else step.layer
-        if type(dense) is not Dense or dense.units < LARGE_TABLE or not self._is_plain(dense):
-            return None
-        (hidden,), term = step.reads.values(), outline.terms[0]
-        activations = [softmax] * apart + [dense.activation] * (
-            dense.activation is not keras.activations.linear
-        )
-        wanted = [] if options.get("from_logits") else [softmax]
-        mask = self._values.get(mask_name(outline.outputs[0]))
-        if (
-            activations != wanted
-            or sum(other.layer is step.layer for other in outline.steps) > 1
-            or (apart and [*steps[-1].reads.values()] != step.writes)
-            or hidden in self._fields
-            or not (mask is None or outline.given(mask))
-        ):
-            return None
-        self.clips = bool(wanted) and (
-            term.prediction.op.type != "Softmax" or term.prediction.dtype != tf.float32
-        )
-        del steps[steps.index(step) :]
-        targets, scales = term.tokens()
+    def _sharded_loss(self, found: tables.Projection) -> Loss:
+        dense, (targets, scales) = found.dense, self.outline.terms[0].tokens()
+        weight = self._model._compile_loss._flat_losses[0].loss_weights
         self._field(TARGETS, targets)
-        self._field(OUTPUT_MASK, mask)
-        self._field(SCALES, scales * (self._model._compile_loss._flat_losses[0].loss_weights or 1))
+        self._field(OUTPUT_MASK, found.mask)
+        self._field(SCALES, scales if weight is None else scales * weight)
         self.limits[TARGETS] = dense.units, dense.name
-        table = self._table(f"{dense.name}_kernel", dense.kernel, True)
+        table = self._table(f"{dense.name}_kernel", dense.kernel, transposed=True)
         with tf.init_scope():
-            layer = Classes(dense.name, table, options.get("label_smoothing", 0.0))
+            layer = Classes(dense.name, table, found.smoothing)
         if dense.use_bias:
             self.held[layer.bias.path] = dense.bias, False
-        return Loss(layer, hidden, TARGETS, "tokens", scales=SCALES)
+        return Loss(layer, found.hidden, TARGETS, "tokens", scales=SCALES)
 
     def _passes(self, name: str) -> bool:
         """Whether a block can hand this tensor to another."""
@@ -212,11 +159,9 @@ class Division:
 
     def _block(self, steps: list[Step], writes: list[str] | None) -> None:
         """Without `writes` it is the last one, and includes the losses and metrics."""
-        outline, layers = (
-            self.outline,
-            [step.layer for step in steps] if self.outline.steps else [self._model],
-        )
-        layers = [layer for layer in dict.fromkeys(layers) if isinstance(layer, keras.Layer)]
+        outline = self.outline
+        called = dict.fromkeys(step.layer for step in steps) if outline.steps else [self._model]
+        layers = [layer for layer in called if isinstance(layer, keras.Layer)]
         variables = {id(v): v for layer in layers for v in layer.weights}.values()
         penalised = [v for v in variables if v.regularizer and v.trainable and id(v) not in self._weights]
         name = next((layer.name for layer in layers if layer.weights), "loss")
@@ -241,9 +186,8 @@ class Division:
             outline.run(values, steps)
             return [*(tf.identity(values[x]) for x in writes), *[penalty] * bool(penalised)]
 
-        states = {id(v): v for layer in layers or [keras.Layer()] for v in seeds(layer)}.values()
         held = [(self._weight(v), v) for v in variables]
-        segment = Segment(name, (*reads, SHARES, NOISE), held, list(states), frozen, work)
+        segment = Segment(name, (*reads, SHARES, NOISE), held, seeds(*layers), frozen, work)
         sums = [_COSTS, _TALLY] if writes is None else [f"{name} penalty"] * bool(penalised)
         self._links.append(Block(segment, segment.reads, (*(writes or []), *sums)))
         if sums:
@@ -273,10 +217,8 @@ class Division:
             raise Unsplittable("the mask on its output depends on its weights")
         if any(self._values[name].dtype == tf.string for name in self.fields):
             raise Unsplittable("it reads text inside a layer that has weights")
-        rows, tally = (
-            self.outline.data[0].shape[0],
-            sum(math.prod(v.shape) for v in losses.metric_variables(self._model)),
-        )
+        rows = self.outline.data[0].shape[0]
+        tally = sum(math.prod(v.shape) for v in losses.metric_variables(self._model))
         specs = {
             NOISE: tf.TensorSpec([rows], tf.int64),
             SHARES: tf.TensorSpec([rows, 2 + len(self.counts)]),
@@ -292,33 +234,3 @@ class Division:
         """A function from the leaves of a batch to its `fields`."""
         outputs = [self._values[name] for name in self.fields]
         return Program(self.outline.graph, self.outline.data, outputs).function()
-
-    def sent(self, plan: Plan) -> KerasChain:
-        """The chain with graphs in place of the script's layers."""
-        chain, fuse = self.chain, plan.xla == "kernels"
-        sparse, dense = {lookup.table.rows.path for lookup in self._lookups.values()}, set[str]()
-
-        def graph(block: Block) -> SentTrace | Program:
-            if self.outline.training:
-                traced_block = trace(chain, block, plan.recompute[block.name], fuse)
-                for weight, d in zip(block.weights, traced_block.d_weights, strict=True):
-                    if d is not None:  # This is how TensorFlow makes a sparse gradient dense.
-                        listed = d.op.type == "UnsortedSegmentSum" and per_example(d.op.inputs[1])
-                        (sparse if listed else dense).add(weight.path)
-                return SentTrace(traced_block)
-
-            def infer(*flat: tf.Tensor) -> Tensors:
-                with tracing(Options(training=False, fuse=fuse)), bound(block.weights, list(flat[:count])):
-                    return block.layer(*flat[count:], training=False)
-
-            count = len(block.weights)
-            weights = [tf.TensorSpec(w.shape, chain.storage_dtype(w)) for w in block.weights]
-            return Program(*traced(infer, weights + chain.input_specs(block))).pure()
-
-        def send(link: Link) -> Link:
-            if not isinstance(link, Block):
-                return link
-            return replace(link, layer=SentSegment(link.name, link.weights, graph(link)))
-
-        links = [*map(send, chain.links)]
-        return replace(chain, links=links, sparse=sparse - dense)

@@ -23,6 +23,7 @@ from mgpu.script.division import OUTPUT_MASK, Division
 from mgpu.script.graphs import Unsplittable, leaves, outline_of
 from mgpu.script.outline import Outline
 from mgpu.script.rule import Key, Order, Rule, state, unwrapped
+from mgpu.script.sending import for_evaluation
 from mgpu.script.share import Share
 
 
@@ -46,11 +47,7 @@ class Driver:
             with variables.unstored(), keras.name_scope(self._optimizer.name, caller=self._optimizer):
                 self._model.optimizer.build(self._model.trainable_weights)
         self._places = self._locate(division, rule)
-        trained = {
-            key[0]: v
-            for key, (v, _) in self._places.items()
-            if key[1] == WEIGHTS and key[0] in division.trained
-        }
+        trained = {path: division.held[path][0] for path in division.trained}
         decayed = {path: self._optimizer._use_weight_decay(v) for path, v in trained.items()}
         self._sources = [
             (variable, functools.partial(self._fetch, key))
@@ -64,9 +61,7 @@ class Driver:
 
     def _locate(self, division: Division, rule: Rule) -> dict[Key, tuple[keras.Variable, bool]]:
         places = {(path, WEIGHTS): held for path, held in division.held.items()}
-        paths = {
-            id(variable): path for path, (variable, _) in division.held.items() if path in division.trained
-        }
+        paths = {id(division.held[path][0]): path for path in division.trained}
         known = self._optimizer._trainable_variables
         self._optimizer._check_variables_are_known([division.held[path][0] for path in division.trained])
         for (index, kind), variable in zip(rule.owners(len(known)), state(self._optimizer), strict=True):
@@ -96,9 +91,8 @@ class Driver:
             division = Division(Outline(self._model, data, specs, training))
             if [link.name for link in division.chain.links] != list(self._plan.stage_of):
                 raise Unsplittable("it is cut differently for these batches")
-            self._routes[key] = _Route(
-                self._crew.call("learn", division.sent(self._plan))[0], division, self._recorder(division)
-            )
+            number = self._crew.call("learn", for_evaluation(division.chain, self._plan))[0]
+            self._routes[key] = _Route(number, division, self._recorder(division))
         return self._routes[key]
 
     def _recorder(self, division: Division) -> Any:
@@ -132,9 +126,8 @@ class Driver:
             order = Order(float(outer.scale_loss(1.0)), float(np.asarray(outer.learning_rate)), number)
         micros = dealing.microbatches(self._report, self._planned, fields)
         self._steps += 1
-        deal = dealing.Deal(
-            fields, division.counts, layout, micros, number if training else -self._steps % 2**63
-        )
+        key = number if training else 2**62 + self._steps
+        deal = dealing.Deal(fields, division.counts, layout, micros, key)
         guessing = bool(division.loss and losses.metric_variables(self._model))
         results = self._crew.deal(
             "step", [(route.number, deal.micros(rank), order, guessing) for rank in range(layout.ranks)]

@@ -55,6 +55,8 @@ class Fitting:
             self.release()
             yield
             return
+        if training:
+            self.release()
         getattr(model, f"make_{name}")()
         own, fresh, before = getattr(model, name), training, self.inside
 

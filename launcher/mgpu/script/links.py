@@ -1,4 +1,4 @@
-"""The links that a Keras model is turned into. All but `Segment` can be sent to the other ranks."""
+"""The links that a Keras model is turned into. All but a `Segment` can be sent to the other ranks."""
 
 import zlib
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from mgpu.engine.cut import Tensors
 from mgpu.layers.tracing import bound
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import NOISE, Link, Total
-from mgpu.script.graphs import Program, SentTrace, Unsplittable
+from mgpu.script.graphs import Unsplittable
 from mgpu.script.outline import Values, mask_name
 from mgpu.script.recurrent import lean_recurrences
 from mgpu.script.variables import unstored
@@ -99,14 +99,6 @@ class Segment:
             if any(now(v) is not x for (_, v), x in zip(self.held, stand_ins, strict=False)):
                 raise Unsplittable(f"{self.name} changes its own weights")
         return results
-
-
-@dataclass(frozen=True, eq=False)
-class SentSegment:
-    name: str
-    weights: list[Weight]
-    graph: SentTrace | Program
-    """The first for training, the second for evaluation."""
 
 
 @dataclass(eq=False)

@@ -77,7 +77,7 @@ def _compiles(model: keras.Model) -> bool:
     )
 
 
-def plan(first: Division, data: object, slots: int, request: Request) -> Report:
+def problem(first: Division, data: object, slots: int, request: Request) -> Problem:
     model, hardware, batch = first.outline.model, request.hardware, leaves(data)
     shapes = [x.shape[1:] for x in first.chain.specs.values()] + [v.shape for v in model.weights]
     reader, rows = Reader(1, (n for shape in shapes for n in shape if n)), len(batch[0])
@@ -87,7 +87,7 @@ def plan(first: Division, data: object, slots: int, request: Request) -> Report:
     precision, recurrent = chain.dtype.name, any(map(is_lean, model._flatten_layers()))
     profiles = [profile_of(chain, reader, ways, xla != "none") for ways in WAYS[: 1 + recurrent]]
     tokens = math.prod(chain.specs[TARGETS].shape[1:]) if TARGETS in chain.specs else 1
-    problem = Problem(
+    return Problem(
         profile=merged(*profiles),
         rates=_rates(request, precision),
         devices=hardware.count,
@@ -103,6 +103,9 @@ def plan(first: Division, data: object, slots: int, request: Request) -> Report:
         hosts=hardware.hosts,
         network_gbps=hardware.network_gbps,
     )
+
+
+def plan(problem: Problem, request: Request) -> Report:
     best = ranked(problem)
     for _ in range(request.failures):
         stage = max(best[0].memories, key=lambda stage: stage.needed)
@@ -110,7 +113,7 @@ def plan(first: Division, data: object, slots: int, request: Request) -> Report:
     report = describe(best)
     report.fits, report.memory_limit = report.needed_bytes <= problem.memory, problem.memory
     if not report.fits:
-        lacking = size(1.01 * report.needed_bytes + MIB + hardware.memory - problem.memory)
+        lacking = size(1.01 * report.needed_bytes + MIB + request.hardware.memory - problem.memory)
         counts = (n for n in (2**power for power in range(1, 7)) if n > problem.devices)
         free = replace(problem, pins=Parallel(xla=request.pins.xla), hosts=())
         more = next((n for n in counts if ranked(replace(free, devices=n))[0].fits), None)
