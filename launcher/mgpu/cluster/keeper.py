@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -76,7 +77,10 @@ def keep(command: list[str], patience: float | None = None) -> int:
         _LIBC.prctl(_PR_SET_PDEATHSIG, ending, 0, 0, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, warnings[:1])
 
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=prepare)
+    # Open MPI names its folder by its process id, and cannot start where a killed one has left that behind.
+    scratch = tempfile.TemporaryDirectory(prefix="mgpu-")
+    environment = os.environ | {"PRTE_MCA_prte_tmpdir_base": scratch.name}
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, preexec_fn=prepare)
     confined, heard = ROUTES in os.environ or patience is not None, time.monotonic()
     try:
         while child.poll() is None:
@@ -95,6 +99,7 @@ def keep(command: list[str], patience: float | None = None) -> int:
         return child.returncode
     finally:
         _kill_descendants()
+        scratch.cleanup()
 
 
 if __name__ == "__main__":

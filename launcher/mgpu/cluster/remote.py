@@ -28,6 +28,7 @@ PYTHON = [sys.executable, "-P", "-m"]
 _HOSTS_OWN = re.compile(
     r"(HOME|USER|LOGNAME|SHELL|HOSTNAME|TMPDIR|DISPLAY|\w+_VISIBLE_DEVICES|(SSH|SLURMD?|SRUN|XDG)_\w+)$"
 )
+_MPIRUNS_OWN = ("_if_include", "_tmpdir_base")
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 _NAMES_THE_JOB = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME")
 
@@ -119,8 +120,9 @@ def main(host: str, *words: str) -> None:
     known = json.loads(os.environ[ROUTES])
     route, more = known["hosts"][host]
     shell = pwd.getpwuid(os.getuid()).pw_shell or "/bin/sh"
-    # mpirun passes on the names of its own host's interfaces. This host's are in `more`.
-    line = re.sub(r' --?\w*mca \w+_if_include "[^"]*"', "", " ".join(words))
+    # mpirun passes on settings that hold only for its own host, each as a flag, a name and a value.
+    local = {n + i for n, word in enumerate(words) if word.endswith(_MPIRUNS_OWN) for i in (-1, 0, 1)}
+    line = " ".join(word for n, word in enumerate(words) if n not in local)
     command = list(words[1:]) if words[0] == "--" else [shell, "-c", line]
     status, reason = call(route, command, known["patience"], more)
     if status is None:
