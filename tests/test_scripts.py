@@ -35,9 +35,7 @@ MATRIX = {
     "2": ON_THE_ENGINE + MIRRORED,
     "3": ON_THE_ENGINE + MIRRORED,
     "3 --layout data=3,vocab=1 --set parallel.xla=none": ON_THE_ENGINE,
-    "2 --layout data=2,microbatches=3 --set parallel.xla=blocks --set parallel.recompute=time": ON_THE_ENGINE[
-        :4
-    ],
+    "2 --layout microbatches=3 --set parallel.xla=blocks --set parallel.recompute=time": ON_THE_ENGINE[:4],
 }
 
 

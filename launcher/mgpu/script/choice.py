@@ -136,10 +136,8 @@ class Chooser:
                 losses.require_additive(model, data)
             problem = planning.problem(first, data, sum(i is not None for i, _ in rule.owners(1)), request)
         report = planning.plan(problem, request)
-        if (
-            not (report.fits or asked)
-            and planning.keras_bytes(first.outline, problem.devices) < problem.memory
-        ):
+        plain = planning.keras_bytes(first.outline, problem.devices)
+        if not (report.fits or asked) and plain < problem.memory:
             return None
         with _engine_traces():
             division = Division(Outline(model, data, specs, training=True))

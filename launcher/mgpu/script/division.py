@@ -48,9 +48,8 @@ class Division:
         steps = [step for step in outline.steps if not self._fields.issuperset(step.writes)]
         looking = [step for step in steps if tables.is_lookup(outline, step, self._fields)]
         self.projection = tables.projection(outline, self._fields)
-        steps = [
-            s for s in steps if s not in looking and not (self.projection and s in self.projection.steps)
-        ]
+        taken = {*looking, *(self.projection.steps if self.projection else ())}
+        steps = [step for step in steps if step not in taken]
         with outline.graph.as_default():
             self._lookups = {step.writes[0]: self._lookup(step) for step in looking}
             self.loss = self._sharded_loss(self.projection) if self.projection else None

@@ -59,5 +59,7 @@ def install(fitting: Fitting) -> None:
     for module, names in _DEVICE_SETTINGS:
         for name in names.split():
             setattr(module, name, lambda *_, **__: None)
+    # TensorFlow takes the engine's many functions for one that is traced too often.
+    tf.get_logger().addFilter(lambda record: not (fitting.inside and "retracing" in record.getMessage()))
     variables.watch()
     optimise_graphs(True)
