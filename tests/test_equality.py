@@ -90,7 +90,7 @@ SAMPLE = {
         ("nematus", "stages=1 vocab=1"),
         ("lstm_lm", "stages=2 microbatches=3 split=time recompute=block"),
         *((model, "stages=1 xla=blocks") for model in SMALL),
-        *((model, "stages=2 microbatches=2 split=rows recompute=time xla=none") for model in SMALL),
+        ("deepspeech", "stages=2 microbatches=2 split=rows recompute=time xla=none"),
         ("chatbot_rnn", "stages=2 microbatches=3 split=time"),
     ],
     3: [("nematus", "stages=1 vocab=3 xla=none"), ("lstm_lm", "stages=3 microbatches=4 split=rows")],
@@ -164,7 +164,7 @@ def test_layouts_train_like_one_device(models, oracle, tmp_path, request, ranks)
 @pytest.mark.skipif(not find_spec("horovod"), reason="needs `mgpu doctor --install-horovod`")
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_layouts_train_like_one_device_over_horovod(models, oracle, tmp_path, request, ranks):
-    layouts = MATRIX[ranks] if request.config.getoption("matrix") else SAMPLE[4] if ranks == 4 else None
+    layouts = MATRIX[ranks] if request.config.getoption("matrix") else SAMPLE[4][1:] if ranks == 4 else None
     if not layouts:
         pytest.skip("runs with --matrix")
     compare(models, oracle, tmp_path, ranks, layouts, "horovod")

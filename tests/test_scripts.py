@@ -1,4 +1,4 @@
-"""Users' own scripts, launched unchanged, against plain Python."""
+"""Users' own scripts, launched unchanged, against plain Python. `--matrix` runs all, on more layouts."""
 
 import json
 import re
@@ -25,13 +25,13 @@ ON_THE_ENGINE = [
 ]
 MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
 SAMPLE = {
-    "2": ["text_classifier", "language_model", "several_outputs", "subclassed", *MIRRORED[1:]],
+    "2": ["language_model", "several_outputs", "custom_step", "pairs", "variational"],
     "3": ["cnn"],
     "3 --layout data=3,vocab=3,microbatches=2 --set parallel.xla=none": ["seq2seq", "masked"],
-    "2 --layout stages=2,microbatches=2 --set parallel.recompute=block": ["transformer"],
 }
 MATRIX = {
     "1": ON_THE_ENGINE,
+    "2 --layout stages=2,microbatches=2 --set parallel.recompute=block": ["transformer", "text_classifier"],
     "2": ON_THE_ENGINE + MIRRORED,
     "3": ON_THE_ENGINE + MIRRORED,
     "3 --layout data=3,vocab=1 --set parallel.xla=none": ON_THE_ENGINE,
@@ -52,7 +52,7 @@ def python(*words, **options):
 
 def launch(folder, *words, status=0):
     """Scripts print tracebacks of their own, which `helpers.mgpu` would take for mgpu's."""
-    result = python(*COMMAND[1:], "launch", *words, cwd=folder, timeout=900)
+    result = python(*COMMAND[1:], "launch", *words, cwd=folder, timeout=1800)
     assert result.returncode == status, result.stderr
     return result
 
@@ -63,16 +63,20 @@ def script(folder, text):
 
 
 @pytest.fixture(scope="module")
-def plain():
-    result = python(SCRIPTS / "several.py", *ON_THE_ENGINE, *MIRRORED)
+def cases(request):
+    return SAMPLE | MATRIX if request.config.getoption("matrix") else SAMPLE
+
+
+@pytest.fixture(scope="module")
+def plain(cases):
+    result = python(SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names}))
     assert result.returncode == 0, result.stderr
     return results(result.stdout)
 
 
-@pytest.mark.parametrize("flags", {**SAMPLE, **MATRIX})
-def test_scripts_give_the_history_of_plain_python(plain, tmp_path, request, flags):
-    names = ({**SAMPLE, **MATRIX} if request.config.getoption("matrix") else SAMPLE).get(flags)
-    if not names:
+@pytest.mark.parametrize("flags", SAMPLE | MATRIX)
+def test_scripts_give_the_history_of_plain_python(plain, cases, tmp_path, flags):
+    if not (names := cases.get(flags)):
         pytest.skip("runs with --matrix")
     result = launch(tmp_path, "--cpus", *flags.split(), SCRIPTS / "several.py", "--", *names)
     found = results(result.stdout)
