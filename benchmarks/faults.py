@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -134,15 +135,19 @@ class Run:
 
         if fault.target == "rank":
             self.until(lambda: any(word in self.said() for word in ("Restarting", "Giving up")), "a reaction")
-            words = "is frozen" if fault.signal == signal.SIGSTOP else f"by {fault.signal.name}"
-            self.require(f"Rank {rank} " in self.said() and words in self.said(), f"rank {rank} is named")
+            # A rank that is stopped inside MPI's start cannot be told from those that wait there for it.
+            frozen = rf"Rank {rank} is frozen|Ranks 0, 1 are frozen(?s:.*)start of MPI"
+            named = (
+                frozen if fault.signal == signal.SIGSTOP else rf"Rank {rank} was \w+ by {fault.signal.name}"
+            )
+            self.require(re.search(named, self.said()), f"rank {rank} is named")
             self.require(
                 not any(process.is_running() for process in ranks.values()), "the old ranks are gone"
             )
             if "Giving up" in self.said():
                 self.ended(1)
             else:
-                self._read = self._log.read_bytes().rindex(b"Restarting") + 1
+                self._read = self._log.read_bytes().rindex(b"Restarting") + len("Restarting")
         elif fault.signal == signal.SIGSTOP:  # For longer than a rank may be silent.
             time.sleep(HANG_SECONDS + 1)
             launcher.send_signal(signal.SIGCONT)
@@ -173,19 +178,27 @@ class Run:
             self.launcher = None
 
 
-def campaign(folder: Path, layout: str, count: int, seed: int) -> list[object]:
-    """One run through `count` faults. Returns its row of the table."""
+def campaign(folder: Path, layout: str, count: int, seed: int, part: slice) -> list[object]:
+    """One run through a part of the layout's `count` faults. Returns its row of the table."""
     folder.mkdir()
     chance = random.Random(f"{seed} {layout}")
-    faults = chance.sample(KINDS * -(-count // len(KINDS)), count)
+    faults = chance.sample(KINDS * -(-count // len(KINDS)), count)[part]
     sets = list(MODEL)
     for split, words in (("train", 2000), ("valid", 64)):
         (folder / split).write_text(" ".join(f"w{int(chance.paretovariate(0.5))}" for _ in range(words)))
         sets.append(setting(f"data.{split}", folder / split))
+    chance.seed(f"{seed} {layout} {part.start}")
     struck, calm, saving = Run(folder / "struck", layout, sets), Run(folder / "calm", layout, sets), 0
     with contextlib.closing(struck), contextlib.closing(calm):
         for number, fault in enumerate(faults, 1):
-            print(number, layout, fault.signal.name, fault.target, fault.moment, file=sys.stderr, flush=True)
+            print(
+                f"run {folder.name}, fault {number}:",
+                fault.signal.name,
+                fault.target,
+                fault.moment,
+                file=sys.stderr,
+                flush=True,
+            )
             saving += struck.strike(fault, chance.random(), chance.randrange(2))
         struck.close()
         struck.until(lambda: not struck.processes(), "the ranks follow a killed launcher", 0.5)
@@ -206,14 +219,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=2 * len(KINDS), help="for each layout")
     parser.add_argument("--layout", action="append", help="of 2 ranks; by default one of each kind")
+    parser.add_argument("--runs", type=int, default=2, help="that share a layout's faults. All run at once")
     parser.add_argument("--out", type=Path, help="a new folder to keep the runs in")
     options = parser.parse_args()
+    parts = [slice(first, None, options.runs) for first in range(options.runs)]
+    cases = list(itertools.product(options.layout or LAYOUTS, parts))
     table("Layout", "Faults", "Rank: kill / stop / terminate", "Launcher", "In a save", "Steps", "Result")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(LAYOUTS)) as threads:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(cases)) as threads:
         (out := (options.out or Path(scratch)).absolute()).mkdir(exist_ok=True)
         runs = [
-            threads.submit(campaign, out / str(number), layout, options.faults, options.seed)
-            for number, layout in enumerate(options.layout or LAYOUTS)
+            threads.submit(campaign, out / str(number), layout, options.faults, options.seed, part)
+            for number, (layout, part) in enumerate(cases)
         ]
         for run in as_completed(runs):
             row(*run.result())

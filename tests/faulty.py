@@ -1,10 +1,13 @@
 """The language model with faults on cue, through the same door as a user's model.
 
-FAULT is `kind:ranks:n`, for those ranks' nth batch. Each strikes once, and leaves a file at FAULT_MARK.
+FAULT is `kind:ranks:n`, for those ranks' nth batch. It strikes once, and leaves a file at FAULT_MARK.
+Of several cues, each start of the ranks takes the next.
 """
 
 import itertools
 import os
+import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -17,15 +20,49 @@ from mgpu.model import Block, Loss, Network
 from mgpu.models.lstm_lm.task import Data, LstmLm, Model
 
 
-def _strikes(count):
-    kind, rank, number = os.environ.get("FAULT", "none:x:0").split(":")
+def _next_cue():
     own = os.environ.get("OMPI_COMM_WORLD_RANK", "none")
-    if own not in rank.split(",") or int(number) != count:
-        return None
-    mark = Path(os.environ["FAULT_MARK"] + own)
-    if mark.exists():
+    for number, cue in enumerate(os.environ.get("FAULT", "").split()):
+        kind, ranks, count = cue.split(":")
+        mark = Path(os.environ["FAULT_MARK"] + own + "+" * number)
+        if own in ranks.split(",") and not mark.exists():
+            return kind, int(count), mark
+    return None, None, None
+
+
+def _in_next_save(act, mark):
+    """After this rank has written the weights, and before it writes the optimizer's state."""
+    from mgpu.engine import saver
+
+    plain, kinds = saver.fill, []
+
+    def fill(path, *more):
+        kinds.append(path.stem)
+        if kinds[-2:] == ["weights", "adam_m"]:
+            saver.fill = plain
+            mark.write_text("saving")
+            act()
+        return plain(path, *more)
+
+    saver.fill = fill
+
+
+_CUE = _next_cue()
+
+
+def _strikes(count):
+    kind, number, mark = _CUE
+    if number != count or mark.exists():
         return None
     mark.touch()
+    if kind == "block":
+        threading.Event().wait()
+    if kind == "full":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8))
+    if kind == "die":
+        _in_next_save(lambda: os.kill(os.getpid(), signal.SIGKILL), mark)
+    if kind == "slow":
+        _in_next_save(lambda: time.sleep(1.5 * int(os.environ["MGPU_HANG_SECONDS"])), mark)
     if kind in ("grandchild", "raise"):
         sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
         mark.write_text(str(subprocess.Popen(sleeper, start_new_session=True).pid))
@@ -47,7 +84,7 @@ class Faulty(LstmLm):
             fault = _strikes(next(calls)) if len(indices) and split == "train" else None
             extras = {
                 "ballast": 1 << 28 if fault == "memory" else 1,
-                "boost": 1e30 if fault == "overflow" else 1,
+                "boost": {"overflow": 1e30, "nan": np.nan}.get(fault, 1),
             }
             return plain(indices, rows, lengths) | {
                 k: np.full((lengths[0], rows), v, np.float32) for k, v in extras.items()

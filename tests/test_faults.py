@@ -6,17 +6,33 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import psutil
 import pytest
 
 import worlds
-from helpers import COMMAND, TINY_LM, assert_same_tensors, eventually, losses, mgpu, records, sets, tensors
-from mgpu.checkpoints import Checkpoints
+from helpers import (
+    COMMAND,
+    TESTS,
+    TINY_LM,
+    assert_same_tensors,
+    eventually,
+    losses,
+    mgpu,
+    records,
+    sets,
+    tensors,
+)
+from mgpu.checkpoints import Checkpoints, verify
+from mgpu.data.order import training_batches
+from mgpu.data.prepared import prepare
+from mgpu.recipe.load import find, load
 
 FAULTY = [*TINY_LM, "model.name=faulty:Faulty", "model.num_layers=1", "parallel.xla=none"]
 LAUNCH = ["launch", "lstm_lm", *sets(*FAULTY), "--cpus", "2", "--memory", "64MiB"]
+SAVING = [*LAUNCH, *sets("train.checkpoint_every=2"), "--layout", "data=2,vocab=1,microbatches=1"]
 
 
 def fault(tmp_path, cue):
@@ -30,7 +46,7 @@ def alive(processes):
 @pytest.fixture
 def running(tmp_path):
     """A launch that has begun to train, and all its descendants, one of which has left its session."""
-    environment = os.environ | fault(tmp_path, "grandchild:1:2") | {"MGPU_HANG_SECONDS": "5"}
+    environment = os.environ | fault(tmp_path, "grandchild:1:2")
     command = [*COMMAND, *LAUNCH, "--layout", "data=2", "--out", tmp_path / "run"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launcher:
         try:
@@ -43,8 +59,13 @@ def running(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_the_launcher(running, tmp_path, number):
+def test_no_port_is_open_to_other_hosts_and_nothing_outlives_the_launcher(running, tmp_path, number):
     launcher, family = running
+    listening = (
+        subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines() if shutil.which("ss") else []
+    )
+    for line in (line for line in listening if any(f"pid={process.pid}," in line for process in family)):
+        assert line.split()[3].startswith("127.") or "%lo:" in line
     launcher.send_signal(number)
     launcher.wait(60)
     eventually(lambda: not alive(family), seconds=10)
@@ -53,42 +74,12 @@ def test_nothing_outlives_the_launcher(running, tmp_path, number):
         assert Checkpoints(tmp_path / "run" / "checkpoints").steps() == [len(records(tmp_path / "run"))]
 
 
-def until(launcher, words):
-    said = ""
-    while words not in said:
-        line = launcher.stderr.readline()
-        assert line, said
-        said += line
-    return said
-
-
-def rank(launcher, number):
-    family = psutil.Process(launcher.pid).children(recursive=True)
-    return next(
-        p
-        for p in family
-        if p.environ().get("OMPI_COMM_WORLD_RANK") == str(number) and "mgpu.rank" in p.cmdline()
+def test_a_few_faults_of_the_campaign():
+    campaign = [sys.executable, TESTS.parent / "benchmarks" / "faults.py", "--faults", "3", "--seed", "146"]
+    result = subprocess.run(
+        [*campaign, "--runs", "1", "--layout", "stages=2,microbatches=2"], capture_output=True, text=True
     )
-
-
-def test_lost_ranks_are_named_and_restarted_and_no_port_is_open_to_other_hosts(running, tmp_path):
-    launcher, family = running
-    listening = (
-        subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines() if shutil.which("ss") else []
-    )
-    for line in (line for line in listening if any(f"pid={process.pid}," in line for process in family)):
-        assert line.split()[3].startswith("127.") or "%lo:" in line
-    rank(launcher, 1).kill()
-    assert "Rank 1 was killed by SIGKILL" in until(launcher, "Restarting from the start")
-    until(launcher, "step 1/")
-    family += psutil.Process(launcher.pid).children(recursive=True)
-    rank(launcher, 0).suspend()
-    said = until(launcher, "Restarting")
-    assert "Rank 0 is frozen" in said and "MainThread:\n  File" in said
-    until(launcher, "tokens/s")
-    rank(launcher, 1).terminate()
-    assert "SIGTERM" in until(launcher, "Restarting from the checkpoint")
-    assert not alive(family)
+    assert result.returncode == 0 and "identical" in result.stdout, result.stderr
 
 
 def test_an_error_on_a_rank_with_a_live_thread_ends_the_run_and_is_shown_once(tmp_path):
@@ -97,6 +88,7 @@ def test_an_error_on_a_rank_with_a_live_thread_ends_the_run_and_is_shown_once(tm
     assert result.stderr.count("the disk ate my batch") == 1
     assert "Rank 1 failed with ValueError" in result.stderr
     assert "Traceback" in (tmp_path / "run" / "logs" / "rank-1.log").read_text()
+    assert Checkpoints(tmp_path / "run" / "checkpoints").steps() == [len(records(tmp_path / "run"))]
     assert not psutil.pid_exists(int((tmp_path / "mark1").read_text()))
 
 
@@ -121,6 +113,72 @@ def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
     np.testing.assert_allclose(losses(run), [step["loss"] for step in undisturbed["steps"]], rtol=1e-5)
     assert_same_tensors(tensors(run / "checkpoints" / "step-8"), tensors(undisturbed["out"] / "step-8"))
     assert json.loads((run / "plan.json").read_text())["memory_limit"] == 64 << 20
+
+
+@pytest.fixture(scope="module")
+def survivor(tmp_path_factory):
+    """Rank 1 blocks in its own code, then dies in a save, and then gets SIGTERM in a slow save."""
+    folder = tmp_path_factory.mktemp("survivor")
+    environment = os.environ | fault(folder, "block:1:1 die:1:4 slow:1:1") | {"MGPU_HANG_SECONDS": "8"}
+    with subprocess.Popen(
+        [*COMMAND, *SAVING, "--out", folder / "run"], env=environment, stderr=subprocess.PIPE, text=True
+    ) as launcher:
+        try:
+            mark = folder / "mark1++"
+            eventually(lambda: launcher.poll() is not None or (mark.exists() and mark.read_text()), 900)
+            launcher.terminate()
+            return folder / "run", launcher.communicate(timeout=200)[1], launcher.returncode
+        finally:
+            launcher.kill()
+
+
+def test_a_rank_that_dies_in_a_save_restarts_from_the_checkpoint_before(survivor, undisturbed):
+    run, said, _ = survivor
+    assert re.search(r"Rank 1 was killed by SIGKILL.*\nRestarting from the checkpoint of step 2\.", said)
+    np.testing.assert_allclose(
+        losses(run)[:5], [step["loss"] for step in undisturbed["steps"][:5]], rtol=1e-5
+    )
+
+
+def test_a_blocked_rank_is_named_with_its_stack_and_a_slow_save_is_not(survivor):
+    said = survivor[1]
+    assert said.count("frozen") == 1 and "Rank 1 is frozen, and did nothing" in said
+    assert re.search(r'faulty\.py", line \d+ in _strikes', said)
+
+
+def test_sigterm_lets_a_slow_save_complete(survivor):
+    run, said, status = survivor
+    step, checkpoints = len(records(run)), Checkpoints(run / "checkpoints")
+    assert status == 128 + signal.SIGTERM and f"after step {step}, with a checkpoint" in said
+    assert checkpoints.steps()[-1] == step and not [*checkpoints.folder.glob("partial*")]
+    verify(checkpoints.path(step))
+
+
+def test_a_full_disk_harms_no_checkpoint(survivor, tmp_path):
+    run = shutil.copytree(survivor[0], tmp_path / "run", symlinks=True)
+    before = sorted((run / "checkpoints").iterdir())
+    result = mgpu(*SAVING, "--out", run, env=os.environ | fault(tmp_path, "full:1:0"), status=1)
+    assert f"Cannot write to {run / 'checkpoints'}" in result.stderr and "Restarting" not in result.stderr
+    assert sorted((run / "checkpoints").iterdir()) == before
+    assert Checkpoints(run / "checkpoints").set_aside_damaged() == []
+
+
+def test_a_damaged_checkpoint_is_skipped_and_a_nan_gradient_reaches_no_other(survivor, tmp_path):
+    run = shutil.copytree(survivor[0], tmp_path / "run", symlinks=True)
+    checkpoints = Checkpoints(run / "checkpoints")
+    sound, last = checkpoints.steps()
+    os.truncate(checkpoints.path(last) / "adam_v.safetensors", 5000)
+    result = mgpu(*SAVING, "--out", run, env=os.environ | fault(tmp_path, "nan:1:2"), status=1)
+    assert (
+        f"kept as damaged-step-{last}-1" in result.stderr and f"resuming after step {sound}" in result.stderr
+    )
+    assert f"not finite at step {sound + 3}." in result.stderr and "Restarting" not in result.stderr
+    recipe = load(find("lstm_lm"), FAULTY)
+    examples = recipe.task().examples(prepare(recipe.task()).folder, "train")
+    batch = next(training_batches(examples, recipe.train.batch_size, recipe.train.seed, sound + 2))
+    assert f"examples {', '.join(map(str, np.sort(batch) + 1))}, counting" in result.stderr
+    assert checkpoints.steps() == [sound, sound + 2]
+    assert all(np.isfinite(x).all() for x in tensors(checkpoints.path(sound + 2)).values())
 
 
 def test_all_ranks_skip_a_step_that_overflows_float16_on_one(undisturbed, tmp_path):

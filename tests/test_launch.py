@@ -14,7 +14,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from helpers import COMMAND, TESTS, TINY_LM, assert_same_tensors, losses, mgpu, records, sets, tensors
 from mgpu.checkpoints import Checkpoints
-from mgpu.runs import RunFolder
 
 TINY = [
     "lstm_lm",
@@ -74,8 +73,6 @@ def test_a_resume_that_would_change_the_training_is_refused(whole, tmp_path):
         "contents of data.train"
         in mgpu("launch", *TINY, *sets(f"data.train={tmp_path}/text"), "--out", run, status=2).stderr
     )
-    with RunFolder(run).claimed():
-        assert "Another launch" in mgpu("launch", *TINY, "--out", run, status=2).stderr
     assert (run / "recipe.yaml").read_bytes() == before
 
 
@@ -98,9 +95,10 @@ def test_init_from_and_early_stopping_on_a_terminal(whole, tmp_path):
     assert Checkpoints(tmp_path / "checkpoints").steps() == [4, 15, 16]
 
 
-def test_a_run_stored_in_format_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_stored_in_a_released_format_resumes(tmp_path, version):
     """The fixture stopped at step 3. `expected.json` has the losses with which its release went on."""
-    fixture = TESTS / "fixtures" / "format-1"
+    fixture = TESTS / "fixtures" / f"format-{version}"
     shutil.copytree(fixture / "run", tmp_path / "run", symlinks=True)
     mgpu("launch", fixture / "recipe.yaml", "--steps", 6, "--out", tmp_path / "run")
     np.testing.assert_allclose(

@@ -6,6 +6,7 @@ each rank writes its ranges into the shared files. The folder gets its name only
 Format 2 adds `checksums.json`, for those ranges, and a checksum inside `progress.json`.
 """
 
+import errno
 import functools
 import json
 import logging
@@ -129,6 +130,10 @@ class Checkpoints:
                 return progress, flaws
             except Damaged as flaw:
                 flaws[step] = flaw
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                flaws[step] = Damaged(self.path(step), "cannot be read from the disk")
         advice = f"No checkpoint in {self.folder} is sound. Restore one from a copy, or start a new run."
         raise InputError("\n".join([*map(str, flaws.values()), advice]))
 
@@ -173,8 +178,12 @@ class Checkpoints:
         """A partial checkpoint, whose files are to be filled."""
         self._sweep()
         (partial := self._partial()).mkdir(parents=True)
-        for kind, shapes in kinds.items():
-            create(tensor_path(partial, kind), shapes)
+        try:
+            for kind, shapes in kinds.items():
+                create(tensor_path(partial, kind), shapes)
+        except OSError:
+            self._sweep()
+            raise
         return partial
 
     def commit(self, partial: Path, progress: Progress, sums: Sums, keep: int | None) -> None:

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -31,12 +31,6 @@ def digest(*paths: Path) -> str:
         with path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()
-
-
-def stamp(paths: Iterable[Path]) -> str:
-    """A hash of the files' names, sizes and times, for collections that are too large to read each launch."""
-    facts = [(str(path), path.exists() and (path.stat().st_size, path.stat().st_mtime_ns)) for path in paths]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
 def unused(path: Path) -> Path:

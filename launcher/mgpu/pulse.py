@@ -11,8 +11,9 @@ from typing import Literal
 
 import psutil
 
-State = Literal["moving", "working", "waiting", "blocked"]
-"""Since the last pulse, a rank got further; or computed; or waited for the others; or did nothing at all."""
+State = Literal["moving", "working", "waiting", "blocked", "joining"]
+"""Since the last pulse, a rank got further; or computed; or waited for the others; or did nothing at all.
+One that is joining falls silent, since MPI's start holds Python's lock until all ranks have arrived."""
 
 WORLD = "mgpu/comm/world.py"
 """A rank that is in this file waits for the others."""
@@ -26,6 +27,7 @@ class Pulse:
         self.mark: Callable[[], object] = lambda: None
         """Its value changes whenever the rank gets further."""
         self._report, self._rank, self._seconds, self._patient = report, rank, seconds, False
+        self._joining, self._lock = False, threading.Lock()
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
 
     @contextlib.contextmanager
@@ -36,6 +38,23 @@ class Pulse:
             yield
         finally:
             self._patient = before
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Around the start of MPI."""
+        self._joining = True
+        self._send("joining", "MainThread:\n  the start of MPI")
+        yield
+        self._joining = False
+
+    def _send(self, state: State, stack: str) -> None:
+        try:
+            with self._lock:
+                self._report(
+                    "pulse", rank=self._rank, state="joining" if self._joining else state, stack=stack
+                )
+        except OSError:  # Nobody is left to end this rank.
+            os._exit(1)
 
     def _beat(self) -> None:
         before: tuple[object, str, float] = (None, "", 0.0)
@@ -50,10 +69,7 @@ class Pulse:
             state: State = "waiting" if waiting else "working" if busy or self._patient else "blocked"
             if mark != before[0] or (busy and self._patient):
                 state = "moving"
-            try:
-                self._report("pulse", rank=self._rank, state=state, stack=stack[:2500])
-            except OSError:  # Nobody is left to end this rank.
-                os._exit(1)
+            self._send(state, stack[:2500])
             before = (mark, stack, used)
             time.sleep(self._seconds)
 
@@ -70,8 +86,8 @@ def _calls(threads: list[threading.Thread]) -> dict[str, list[str]]:
 
 
 def _shown(name: str, calls: list[str]) -> str:
-    """TensorFlow's own calls would crowd out the model's."""
-    outer = [call for call in calls[:-1] if "/tensorflow/" not in call]
+    """The calls inside TensorFlow and the import system would crowd out the model's."""
+    outer = [call for call in calls[:-1] if "/tensorflow/" not in call and "<frozen" not in call]
     return "\n".join([f"{name}:", *outer[1 - _SHOWN_FRAMES :], calls[-1]])
 
 

@@ -22,6 +22,19 @@ from mgpu.recipe.load import load
 _MOVED = "--in-its-task"
 
 
+def _failure(job: Job, rank: int, error: BaseException) -> dict[str, str]:
+    """Logs the error that is being handled. Returns its cause and its message, for the launcher."""
+    with contextlib.suppress(OSError):  # The disk may be full.
+        traceback.print_exc()
+    if isinstance(error, MgpuError):
+        return {"cause": "input" if isinstance(error, InputError) else "error", "message": str(error)}
+    summary = traceback.format_exception_only(error)[0].strip()[:1000]
+    return {
+        "cause": "link" if WORLD in traceback.format_exc() else "error",  # As when a peer has died.
+        "message": f"Rank {rank} failed with {summary}\nIts traceback is in {job.log(rank)}.",
+    }
+
+
 def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
     def terminated(*_: object) -> None:
         stop.set()
@@ -35,7 +48,8 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
 
     import tensorflow as tf
 
-    from mgpu.comm.world import Alarm, World
+    with pulse.joining():
+        from mgpu.comm.world import Alarm, World
     from mgpu.engine.loop import Loop
     from mgpu.engine.trainer import Trainer
 
@@ -47,14 +61,19 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
         loop = Loop(trainer, job.run, stop, report, judge, pulse.patient)
         loop.restore()
         reason = loop.train(job.steps)
-    except (tf.errors.ResourceExhaustedError, Alarm) as error:
+    except MgpuError:
+        raise
+    except Exception as error:
         # Weights change only after all ranks have finished a step's passes. If this one failed sooner,
-        # every rank still has the last step's state, and saving it makes the retry lose nothing.
+        # every rank still has the last step's state, and saving it loses nothing.
         rescue = loop is not None and loop.rescuable
         if not isinstance(error, Alarm):
-            traceback.print_exc()
-            message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
-            report("failure", cause="memory", message=message, orderly=rescue)
+            failure = _failure(job, rank, error)
+            if isinstance(error, tf.errors.ResourceExhaustedError):
+                message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
+                failure = {"cause": "memory", "message": message}
+            rescue &= failure["cause"] != "link"
+            report("failure", **failure, orderly=rescue)
         if not (loop and rescue):
             os._exit(1)
         world.abandon()
@@ -111,15 +130,7 @@ def main() -> None:
         else:
             _train(job, rank, stop, report)
     except BaseException as error:
-        with contextlib.suppress(OSError):  # The disk may be full.
-            traceback.print_exc()
-        message, cause = str(error), "input" if isinstance(error, InputError) else "error"
-        if not isinstance(error, MgpuError):
-            summary = traceback.format_exception_only(error)[0].strip()[:1000]
-            message = f"Rank {rank} failed with {summary}\nIts traceback is in {job.log(rank)}."
-            if WORLD in traceback.format_exc():  # As when a peer has died.
-                cause = "link"
-        report("failure", cause=cause, message=message, orderly=False)
+        report("failure", **_failure(job, rank, error), orderly=False)
         status = 1
     with contextlib.suppress(OSError):
         sys.stdout.flush()

@@ -14,8 +14,9 @@ from mgpu.checkpoints import FORMAT, WEIGHTS, Checkpoints, Progress, verify
 from mgpu.data.prepared import Prepared, copy_learnt
 from mgpu.errors import InputError
 from mgpu.files import read_small, write_whole, writing
-from mgpu.recipe.load import BUNDLED, SECTIONS, Recipe, Sections, check, find, parse_yaml, to_yaml
+from mgpu.recipe.load import BUNDLED, SECTIONS, Recipe, Sections, check, find, to_yaml
 from mgpu.recipe.settings import STORED
+from mgpu.recipe.syntax import parse_yaml, read_settings
 
 _MARKER = "run.json"
 _FIXED = ("batch_size", "seed", "optimizer")
@@ -46,25 +47,24 @@ def _marker(run: Path) -> dict[str, object] | None:
 
 def _code(sections: Sections) -> dict[str, str]:
     """The keys that would run code, and what they name."""
-    model, script = sections["model"], sections["train"].get("valid_script")
-    where = f" from {model['import_from']}" if model.get("import_from") else ""
-    own = "name" in model and str(model["name"]) not in BUNDLED
-    return ({"model.name": f"{model['name']}{where}"} if own else {}) | (
-        {"train.valid_script": str(script)} if script else {}
-    )
+    keys = ("model.name", "model.import_from", "train.valid_script")
+    named = {key: str(sections[key.partition(".")[0]].get(key.partition(".")[2]) or "") for key in keys}
+    return {
+        key: code for key, code in named.items() if code and not (key == "model.name" and code in BUNDLED)
+    }
 
 
 def require_asked(path: Path, overrides: Sequence[str]) -> None:
     """A run's own recipe, launched or extended, runs only the code that the user names again."""
     named, seen = {override.partition("=")[0].strip() for override in overrides}, set()
-    while path.resolve() not in seen and isinstance(content := parse_yaml(path.read_bytes(), path), dict):
+    while path.resolve() not in seen and isinstance(content := parse_yaml(read_settings(path), path), dict):
         seen.add(path.resolve())
         sections = {name: part if isinstance(part := content.get(name), dict) else {} for name in SECTIONS}
         if not (path.parent / _MARKER).exists():
             named |= {f"{name}.{key}" for name, part in sections.items() for key in part}
         elif unasked := {key: code for key, code in _code(sections).items() if key not in named}:
             raise InputError(
-                f"{path} belongs to a run, and would run {' and '.join(unasked.values())}. "
+                f"{path} belongs to a run, and would run code from {' and '.join(unasked.values())}. "
                 f"If you trust that, give {' and '.join(unasked)} again with --set."
             )
         path = find(str(base), path.parent) if (base := content.get("extends")) else path
@@ -86,7 +86,8 @@ class Saved:
         if not (run / _MARKER).exists():
             raise InputError(f"{path} is not an mgpu run. Name the folder that `mgpu launch` wrote.")
         sections = _sections(run)
-        if (code := _code(sections).get("model.name")) and not trust:
+        if "model.name" in (named := _code(sections)) and not trust:
+            code = " from ".join(text for key, text in named.items() if key.startswith("model."))
             raise InputError(
                 f"This run needs the Python code {code}. To import it, put --trust before {path}."
             )

@@ -72,11 +72,11 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise Damaged(path, "is missing")
-        self._path, size = path, path.stat().st_size
+        self._path, self._size = path, (size := path.stat().st_size)
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             try:
-                header = dict(json.loads(file.read(min(length, _LONGEST_HEADER))))
+                header = dict(json.loads(file.read(length if length <= min(size, _LONGEST_HEADER) else 0)))
                 header.pop("__metadata__", None)
                 entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
             except (ValueError, TypeError, RecursionError):
@@ -89,6 +89,8 @@ class TensorFile:
     def verify(self, sums: Iterable[Sum]) -> None:
         with self._path.open("rb") as file:
             for offset, count, expected in sums:
+                if offset + count > self._size:
+                    raise Damaged(self._path, "is shorter than its checksums say")
                 found, end = 0, file.seek(offset) + count
                 while chunk := file.read(min(end - file.tell(), _CHUNK)):
                     found = zlib.crc32(chunk, found)

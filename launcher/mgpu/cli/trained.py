@@ -117,6 +117,11 @@ def export(saved: Saved, out: Path | None) -> None:
     folder = out or saved.run / "export" / saved.checkpoint.name
     if folder.is_file() or any(folder.glob("*")):
         raise InputError(f"{folder} already exists. Delete it, or choose another --out.")
+    for path in (saved.learnt, *saved.learnt.glob("*")):
+        if path.is_symlink():
+            raise InputError(
+                f"{path} is a link, and the export would hold what it points at. Copy that there."
+            )
     with _session(saved) as session:
         session.export(folder)
         say(f"Exported the signatures {', '.join(session.generator.functions)}.", "green")

@@ -38,7 +38,7 @@ class Watchdog:
 
     def hear(self, pulse: dict[str, Any]) -> None:
         if not self.pulses:
-            self._heard, self._moved = [self._now] * len(self._heard), self._now
+            self._heard, self._moved, self._worked = [self._now] * len(self._heard), self._now, self._now
         self.pulses[pulse["rank"]], self._heard[pulse["rank"]] = pulse, self._now
         if pulse["state"] == "moving":
             self._moved = self._now
@@ -50,16 +50,26 @@ class Watchdog:
         self._now += min(elapsed, 1.0)
         # Loading a library silences a rank, for as long as the file system takes.
         limit = self._limit * (1 if training else _SLOW if self.pulses else _BUSY)
-        if self._now - min(self._heard) > limit:
-            silent = [rank for rank, heard in enumerate(self._heard) if self._now - heard > limit / 2]
+        states = {rank: pulse["state"] for rank, pulse in sorted(self.pulses.items())}
+        own = [rank for rank, state in states.items() if state not in ("waiting", "joining")]
+        quiet = {rank: self._now - heard for rank, heard in enumerate(self._heard)}
+        # Joining ranks are silent for as long as another keeps them waiting.
+        suspects = {rank: x for rank, x in quiet.items() if states.get(rank) != "joining"}
+        if not own and len(states) == len(quiet) and self._now - self._worked > limit:
+            suspects = quiet
+        if max(suspects.values(), default=0) > limit:
+            silent = [rank for rank, seconds in suspects.items() if seconds > limit / 2]
             return self._lost(silent, f"gave no sign of life for {limit:g} s", tries=3)
-        own = [rank for rank, pulse in sorted(self.pulses.items()) if pulse["state"] != "waiting"]
-        blocked = [rank for rank in own if self.pulses[rank]["state"] == "blocked"]
+        blocked = [rank for rank in own if states[rank] == "blocked"]
         if blocked and self._now - self._worked > limit:
             return self._lost(blocked, f"did nothing for {limit:g} s", tries=1)
         if own and self._now - self._moved > (longest := self._limit * _BUSY):
             return self._lost(own, f"got no further in {longest:g} s", tries=1)
-        if self.pulses and not own and self._now - self._worked > (longest := self._limit * _SLOW):
+        if (
+            len(states) == len(quiet)
+            and not own
+            and self._now - self._worked > (longest := self._limit * _SLOW)
+        ):
             return Lost(
                 f"All ranks waited for each other for {longest:g} s, so a link between them is dead. "
                 f"{self._advice(min(self.pulses))}",

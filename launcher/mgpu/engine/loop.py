@@ -109,13 +109,12 @@ class Loop:
                 improved = not stopped and self._validate_if_due(every)
                 exhausted = progress.failures > settings.patience
                 ending = stopped or exhausted or progress.step >= last
-                stalled = trainer.saver.stalled
+                start, stalled = time.perf_counter(), trainer.saver.stalled
+                self._mark = (start, self._world.waited)
                 if progress.step and (save or improved or ending):
                     self.save(wait=ending)
                 if ending:
                     return "stopped" if stopped else "no improvement" if exhausted else "done"
-                start = time.perf_counter()
-                self._mark = (start, self._world.waited)
                 with self._world.waiting():
                     batch, indices = next(batches)
                 try:

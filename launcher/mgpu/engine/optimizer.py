@@ -54,17 +54,12 @@ def _squares(gradient: tf.Tensor) -> tf.Tensor:
 class Optimizer:
     def __init__(self, name: str, store: Store, world: World, fuse: bool, piece: int) -> None:
         self.kinds = (WEIGHTS, *SLOTS[name])
-        self._name, self._world, self._fuse = name, world, fuse
+        self._name, self._world, self._fuse, self._store = name, world, fuse, store
         self._pieces = {bucket: list(self._cut(bucket, piece)) for bucket in store.buckets}
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
         self._update, self._squares = (
             {jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares)
         )
-        self._gradients = [
-            view(bucket.gradients, first, min(piece, bucket.size - first))
-            for bucket in store.buckets
-            for first in range(0, bucket.size, piece)
-        ]
 
     def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
@@ -108,7 +103,7 @@ class Optimizer:
                     self._update[piece.fused](piece.weights, piece.gradients, piece.state, *arguments),
                 )
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
-        self.clear()
+        self._store.clear()
         self._world.finish()
 
     def squared_norm(self) -> float:
@@ -118,9 +113,3 @@ class Optimizer:
                 [self._squares[p.fused](p.gradients) for pieces in self._pieces.values() for p in pieces]
             )
         )
-
-    def clear(self) -> None:
-        """Zeroes the gradients."""
-        nothing = tf.zeros([max(map(len, self._gradients), default=0)])
-        for part in self._gradients:
-            write(part, tf.slice(nothing, [0], part.shape))

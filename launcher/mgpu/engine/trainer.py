@@ -94,7 +94,7 @@ class Trainer:
     def rehearse(self) -> None:
         """Tries the largest batch as step 1 does, leaving the weights as they are."""
         self.executor.run(self.feed.batch(self.training, np.arange(1), step=1), seed=0.0)
-        self.optimizer.clear()
+        self.store.clear()
         self.world.share(None)
 
     def step(self, batch: Batch, remark: Any = lambda: None) -> Outcome:
@@ -123,7 +123,7 @@ class Trainer:
             if scaled:
                 progress.loss_scale.succeeded()
         elif scaled and math.isfinite(loss) and progress.loss_scale.overflowed():
-            self.optimizer.clear()
+            self.store.clear()
         else:
             advice = (
                 "Use train.precision=bfloat16 or float32." if scaled else "Try a lower train.learning_rate."
