@@ -41,9 +41,11 @@ def memory(steps: int) -> None:
             raise SystemExit(process.returncode)
 
 
-def stall(flags: list[str]) -> None:
+def stall(steps: int, flags: list[str]) -> None:
     """The same steps twice, the second time with saves. A save's thread also takes the CPU from CPU ranks."""
-    calm, saving = (launch("nematus_wmt17", [f"train.checkpoint_every={n}"], 12, *flags) for n in (1000, 4))
+    calm, saving = (
+        launch("nematus_wmt17", [f"train.checkpoint_every={n}"], steps, *flags) for n in (1000, 4)
+    )
     table(
         "Save after step",
         "Mean step without saves, s",
@@ -51,7 +53,7 @@ def stall(flags: list[str]) -> None:
         "Next 4 steps took longer by, s",
     )
     step = statistics.mean(record["seconds"] for record in calm.steps[4:])
-    for first in (4, 8):
+    for first in range(4, steps - 3, 4):
         before, after = (run.steps[first : first + 4] for run in (calm, saving))
         waited = sum(record["save_seconds"] for record in after)
         longer = sum(record["seconds"] for record in after) - sum(record["seconds"] for record in before)
@@ -61,6 +63,6 @@ def stall(flags: list[str]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="`stall` passes other flags to mgpu launch.")
     parser.add_argument("what", choices=["memory", "stall"])
-    parser.add_argument("--steps", type=int, default=5000, help="of `memory`")
+    parser.add_argument("--steps", type=int, help="by default 5000 for memory, 12 for stall")
     options, rest = parser.parse_known_args()
-    memory(options.steps) if options.what == "memory" else stall(rest)
+    memory(options.steps or 5000) if options.what == "memory" else stall(options.steps or 12, rest)
