@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from helpers import mgpu
+from helpers import COMMAND, mgpu
 from mgpu.cli.proof import compare
 from mgpu.cluster import checkup, errand
 
@@ -31,6 +31,15 @@ def machine(tmp_path, monkeypatch):
         program(tmp_path, "nvidia-smi", f'case $1 in *driver*) {driver};; *index*) echo "{table}";; esac')
 
     return install
+
+
+def with_shared_memory(size, *command):
+    """Runs as root, with a /dev/shm of its own."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs user and mount namespaces")
+    mount = ["sh", "-c", f'mount -t tmpfs -o size={size} shm /dev/shm && exec "$@"', "sh"]
+    return subprocess.run([*unshare, *mount, *map(str, command)], capture_output=True, text=True, timeout=900)
 
 
 def test_each_gpu_is_judged_by_the_kernels_that_tensorflow_has(machine):
@@ -83,3 +92,20 @@ def test_ranks_that_hang_are_ended():
     with pytest.raises(subprocess.TimeoutExpired):
         errand.run(2, False, ["-c", "import time; time.sleep(600)"], seconds=1)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_two_ranks_are_proved_as_root_with_little_shared_memory():
+    """Left alone, MPI cannot start in 8 MiB."""
+    result = with_shared_memory("8m", *COMMAND, "doctor", "--cpus", 2)
+    assert result.returncode == 0, result.stderr
+    assert "8.0 MiB free in /dev/shm" in result.stdout
+    assert result.stdout.count("GB/s  right") == 5
+    assert "data=2,stages=1,vocab=2: loss" in result.stdout
+
+
+def test_gpus_with_64_mib_of_shared_memory_are_refused_with_the_flag(machine, tmp_path):
+    machine("echo 570.86.15", A=8.0, B=8.0)
+    launch = ["launch", "demo", "--gpus", 2, "--out", tmp_path / "run"]
+    result = with_shared_memory("64m", *COMMAND, *launch)
+    assert result.returncode == 2
+    assert "--shm-size=1g" in result.stderr

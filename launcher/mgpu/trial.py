@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from mgpu.claim import claim
+from mgpu.cluster.mpi import own_rank
 from mgpu.errors import MgpuError
 from mgpu.job import Device
 from mgpu.units import MIB
@@ -15,7 +16,7 @@ from mgpu.units import MIB
 def main(transport: str, devices: str) -> None:
     """Prints a line of JSON for each result, and for a failure."""
     gc.disable()
-    rank, status = int(os.environ["OMPI_COMM_WORLD_RANK"]), 0
+    rank, status = own_rank(), 0
     try:
         device = Device(**json.loads(devices)[rank])
         claim(device)

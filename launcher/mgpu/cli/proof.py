@@ -2,15 +2,16 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from mgpu.cli.console import messages, results
 from mgpu.cli.launch import choose_transport
 from mgpu.cluster import devices, errand
+from mgpu.cluster.remote import PYTHON
 from mgpu.errors import MgpuError
 from mgpu.job import Device
 from mgpu.units import GIB
@@ -36,7 +37,12 @@ _NCCL_HINT = (
 
 def _transfers(found: list[Device], transport: str, log: Path) -> None:
     hint = f"The log is {log}. {_NCCL_HINT if found[0].gpu else ''}".strip()
-    arguments = ["-m", "mgpu.trial", transport, json.dumps([device.model_dump() for device in found])]
+    arguments = [
+        "-m",
+        "mgpu.trial",
+        transport,
+        json.dumps([device.model_dump(mode="json") for device in found]),
+    ]
     try:
         ended = errand.run(len(found), bool(found[0].gpu), arguments, _TRANSFER_SECONDS)
     except subprocess.TimeoutExpired as error:
@@ -56,11 +62,17 @@ def _transfers(found: list[Device], transport: str, log: Path) -> None:
 
 def _losses(run: Path, batch: int, *options: str) -> list[float]:
     """From the command that users run, so that the launcher and a checkpoint are tried too."""
-    command = [sys.executable, "-P", "-m", "mgpu", "launch", "lstm_lm", *options, f"--out={run}"]
+    command = [*PYTHON, "mgpu", "launch", "lstm_lm", *options, f"--out={run}"]
     command += [f"--steps={_STEPS}", f"--memory={_MEMORY}B", f"--set=train.batch_size={batch}"]
     command += [f"--set={key}" for key in _MODEL]
     try:
-        ended = subprocess.run(command, capture_output=True, errors="replace", timeout=_TRAINING_SECONDS)
+        ended = subprocess.run(
+            command,
+            env=errand.on_this_host(os.environ),
+            capture_output=True,
+            errors="replace",
+            timeout=_TRAINING_SECONDS,
+        )
     except subprocess.TimeoutExpired:
         raise MgpuError(f"Training did not end in {_TRAINING_SECONDS} s. Its logs are in {run}.") from None
     if ended.returncode:
