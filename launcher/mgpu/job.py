@@ -44,6 +44,7 @@ class Job(BaseModel):
     devices: list[Device]
     transport: str
     steps: int | None
+    profile: bool = False
     hang_seconds: int = HANG_SECONDS
     """How long a rank may be silent or idle before it counts as frozen."""
     script: dict[str, Any] | None = None

@@ -60,7 +60,7 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
         loop = Loop(trainer, job.run, stop, report, judge, pulse.patient)
         loop.restore()
-        reason = loop.train(job.steps)
+        reason = loop.train(job.steps, job.profile)
     except MgpuError:
         raise
     except Exception as error:

@@ -87,6 +87,7 @@ def _launch(options: Options, run: RunFolder, steps: int | None, transport: str,
             devices=devices,
             transport=transport,
             steps=steps,
+            profile=options.profile,
             hang_seconds=patience,
         )
         end = _train(job, planner, report, run.checkpoints, options.min_devices)

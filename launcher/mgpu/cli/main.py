@@ -76,6 +76,7 @@ class _TakesScript(click.Command):
 @_launch_options
 @_host_options
 @click.option("-np", "--num-proc", "processes", type=_COUNT, metavar="N", help="N ranks, as in horovodrun.")
+@click.option("--profile", is_flag=True, help="Record the first steps in RUN/trace.json, for Perfetto.")
 @click.option("--dry-run", is_flag=True, help="Check everything and print the plan, without training.")
 def launch(
     steps: int | None, out: Path | None, transport: str, dry_run: bool, words: tuple[str, ...], **options: Any
@@ -170,6 +171,21 @@ def export(run: Path, trust: bool, out: Path | None) -> None:
     from mgpu.cli.trained import Saved, export
 
     export(Saved.open(run, trust), out)
+
+
+@mgpu.command()
+@click.argument("run", type=Path)
+@click.option("--out", type=Path, metavar="FILE", help="By default RUN/report.html.")
+def report(run: Path, out: Path | None) -> None:
+    """Write one HTML page on RUN: its curves, memory and time, and what to try next."""
+    from mgpu.files import write_whole
+    from mgpu.report.page import render
+    from mgpu.report.record import Record
+
+    if out and out.suffix not in (".html", ".htm"):
+        raise InputError(f"--out would overwrite {out}. Name a file that ends in .html.")
+    write_whole(out := out or run / "report.html", render(Record.read(run)))
+    click.echo(out)
 
 
 @mgpu.command()

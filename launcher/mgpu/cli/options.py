@@ -40,6 +40,7 @@ class Options:
     """horovodrun's -np, which counts GPUs where there are any."""
     min_devices: int | None = None
     """That a run may go on with, after losing others."""
+    profile: bool = False
 
     def __post_init__(self) -> None:
         if self.gpus and self.cpus:

@@ -52,8 +52,8 @@ def _pins(options: Options) -> Parallel:
 def launch(
     options: Options, words: list[str], steps: int | None, out: Path | None, transport: str, dry_run: bool
 ) -> None:
-    if steps:
-        raise InputError("A script decides when it stops, so --steps does not apply. Leave it out.")
+    if steps or options.profile:
+        raise InputError(f"{'--steps' if steps else '--profile'} does not apply to a script. Leave it out.")
     devices, hardware, where = options.devices()
     request = Request(
         words=words,

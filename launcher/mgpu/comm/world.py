@@ -5,10 +5,8 @@ and an order that would deadlock under NCCL deadlocks under every transport, whe
 """
 
 import pkgutil
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +16,7 @@ from mpi4py.util import pkl5
 
 from mgpu.comm.buffers import empty
 from mgpu.comm.channel import Channel, Transport
+from mgpu.comm.clock import Clock, Kind
 from mgpu.comm.mpi import poll
 from mgpu.errors import MgpuError
 
@@ -33,8 +32,7 @@ class Alarm(Exception):
 class World:
     def __init__(self, transport: str, comm: MPI.Intracomm = MPI.COMM_WORLD) -> None:
         self.rank, self.size = comm.rank, comm.size
-        self.waited = 0.0
-        """Seconds that this rank has spent waiting."""
+        self.clock = Clock()
         self._control, self._spare, self._headers, self._alarms = (comm.Dup() for _ in range(4))
         self._alarmed = False
         self._queue = ThreadPoolExecutor(1, "transfers")
@@ -64,19 +62,18 @@ class World:
         self._pending.append(future)
         return future
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += time.perf_counter() - start
+    @property
+    def waited(self) -> float:
+        """Seconds so far."""
+        return sum(list(self.clock.waits.values()))  # Another thread asks too.
 
-    def wait(self, future: Future[T]) -> T:
-        self.finish(future)
+    def wait(self, future: Future[T], kind: Kind = "communication") -> T:
+        self.finish(future, kind)
         return future.result()
 
-    def finish(self, last: Future[Any] | None = None) -> None:
+    def finish(self, last: Future[Any] | None = None, kind: Kind = "communication") -> None:
         """Waits for the queue up to `last`, or for all of it. Raises the first error in it."""
-        with self.waiting():
+        with self.clock.span(kind):
             while self._pending and (last is None or last in self._pending):
                 while not wait(self._pending[:1], timeout=0.05).done:
                     self._listen()
@@ -134,7 +131,7 @@ class World:
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`. Also a barrier."""
-        with self.waiting():
+        with self.clock.span("idle"):
             return self._met().allgather(value)
 
     def scatter(self, values: Sequence[T] | None) -> T:

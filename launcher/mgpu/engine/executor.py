@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -78,7 +78,7 @@ class Executor:
             else:
                 if micro in arriving:
                     (work.values if action == "forward" else work.gradients).update(
-                        world.wait(arriving.pop(micro))
+                        world.wait(arriving.pop(micro), "idle")
                     )
                 if action == "forward":
                     self._forward(work)
@@ -89,17 +89,23 @@ class Executor:
         world.finish()
         return sum(float(loss) for work in works for loss in work.losses)
 
+    def _span(self, name: str, action: str) -> AbstractContextManager[None]:
+        return self._world.clock.span("compute", f"{name} {action}")
+
     def _forward(self, work: Work) -> None:
         for name, passes in self._passes.items():
-            passes.forward(work)
+            with self._span(name, "forward"):
+                passes.forward(work)
             work.values = {key: x for key, x in work.values.items() if self._last_reader[key] != name}
 
     def _backward(self, work: Work, actions: list[str], left: Counter[str]) -> None:
         for name, passes in reversed(self._passes.items()):
             if "backward" in actions:
-                passes.backward(work)
+                with self._span(name, "backward"):
+                    passes.backward(work)
             if "weights" in actions:
-                passes.weights(work)
+                with self._span(name, "weights"):
+                    passes.weights(work)
                 left[name] -= 1
                 for bucket in self._local:  # Its sum travels while the remaining blocks compute.
                     if name in bucket.users and not any(left[user] for user in bucket.users):

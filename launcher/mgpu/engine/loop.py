@@ -4,7 +4,7 @@ import gc
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -15,6 +15,7 @@ from mgpu.checkpoints import Checkpoints, identity, read_progress
 from mgpu.data.order import steps_per_epoch, training_batches
 from mgpu.engine.feed import ahead
 from mgpu.engine.metrics import Metrics
+from mgpu.engine.timeline import Timeline
 from mgpu.engine.trainer import NotFinite, Trainer, peak_bytes
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import writing
@@ -88,7 +89,7 @@ class Loop:
         if progress.criterion != self._settings.criterion:  # Its best so far is on another scale.
             progress.criterion, progress.best_loss, progress.failures = self._settings.criterion, None, 0
 
-    def train(self, until: int | None) -> str:
+    def train(self, until: int | None, profile: bool = False) -> str:
         """Returns why it ended: `done`, `no improvement` or `stopped`."""
         trainer, settings, progress = self._trainer, self._settings, self._trainer.progress
         per_epoch = steps_per_epoch(trainer.training, settings.batch_size)
@@ -103,44 +104,50 @@ class Loop:
             with writing(self._run):
                 self._metrics = Metrics(self._run, progress)
         self._report("training", step=progress.step, last=last)
+        timeline = Timeline(self._world, self._run, profile)
         self._started, stopped, save = True, False, False
         try:
             while True:
                 improved = not stopped and self._validate_if_due(every)
                 exhausted = progress.failures > settings.patience
                 ending = stopped or exhausted or progress.step >= last
-                start, stalled = time.perf_counter(), trainer.saver.stalled
-                self._mark = (start, self._world.waited)
+                self._mark, stalled = (time.perf_counter(), self._world.waited), trainer.saver.stalled
                 if progress.step and (save or improved or ending):
                     self.save(wait=ending)
                 if ending:
                     return "stopped" if stopped else "no improvement" if exhausted else "done"
-                with self._world.waiting():
-                    batch, indices = next(batches)
-                try:
-                    outcome = trainer.step(batch, self._remark)
-                except NotFinite as error:
-                    self._give_up(error, indices)
-                if not gc.isenabled():  # It rests during start-up. What exists by now stays, so skip it.
-                    gc.freeze()
-                    gc.enable()
-                peaks, busy, stops, saves = zip(*outcome.remarks, strict=True)
-                stopped, save = any(stops), saves[0] or progress.step % settings.checkpoint_every == 0
-                self._record(
-                    "step",
-                    loss=outcome.loss,
-                    tokens=batch.tokens,
-                    seconds=time.perf_counter() - start,
-                    peak_bytes=peaks,
-                    busy=busy,
-                    epoch=(progress.step - 1) // per_epoch + 1,
-                    learning_rate=outcome.learning_rate,
-                    gradient_norm=outcome.gradient_norm,
-                    save_seconds=trainer.saver.stalled - stalled,
-                )
+                with timeline.step(progress.step + 1, last):
+                    stopped, save = self._step(batches, per_epoch, stalled)
         finally:
             if self._metrics:
                 self._metrics.close()
+
+    def _step(self, batches: Iterator[Any], per_epoch: int, stalled: float) -> tuple[bool, bool]:
+        """Returns whether to stop, and whether to save. `stalled` is the saver's count before this turn."""
+        trainer, progress = self._trainer, self._trainer.progress
+        with self._world.clock.span("input"):
+            batch, indices = next(batches)
+        try:
+            outcome = trainer.step(batch, self._remark)
+        except NotFinite as error:
+            self._give_up(error, indices)
+        if not gc.isenabled():  # It rests during start-up. What exists by now stays, so skip it.
+            gc.freeze()
+            gc.enable()
+        peaks, busy, stops, saves = zip(*outcome.remarks, strict=True)
+        self._record(
+            "step",
+            loss=outcome.loss,
+            tokens=batch.tokens,
+            seconds=time.perf_counter() - self._mark[0],
+            peak_bytes=peaks,
+            busy=busy,
+            epoch=(progress.step - 1) // per_epoch + 1,
+            learning_rate=outcome.learning_rate,
+            gradient_norm=outcome.gradient_norm,
+            save_seconds=trainer.saver.stalled - stalled,
+        )
+        return any(stops), saves[0] or progress.step % self._settings.checkpoint_every == 0
 
     def _give_up(self, error: NotFinite, indices: np.ndarray) -> NoReturn:
         """The weights may be what is wrong, so their checkpoint displaces no older one."""

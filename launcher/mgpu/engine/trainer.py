@@ -104,7 +104,9 @@ class Trainer:
         scale = progress.loss_scale.value if scaled else 1.0
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
         states = starting(batch, self._carry.states)
-        own = self.executor.run(batch, scale / count, states), self.optimizer.squared_norm()
+        total = self.executor.run(batch, scale / count, states)
+        with self.world.clock.span("compute", "gradient norm"):
+            own = total, self.optimizer.squared_norm()
         self.saver.release()
         losses, squares, written, remarks = zip(
             *self.world.share((*own, self.saver.written(), remark())), strict=True
@@ -117,7 +119,8 @@ class Trainer:
             clip = settings.clip_norm / norm if 0 < settings.clip_norm < norm else 1.0
             clip *= not 0 < settings.grad_norm_clip_to_zero <= norm
             self.intact = False
-            self.optimizer.apply(clip / scale, rate, progress.updates + 1)
+            with self.world.clock.span("compute", "update"):
+                self.optimizer.apply(clip / scale, rate, progress.updates + 1)
             self.intact = True
             progress.updates += 1
             if scaled:

@@ -1,0 +1,64 @@
+"""Recording what all ranks do during a step, for `mgpu report` and Perfetto."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mgpu.comm.clock import Kind
+from mgpu.comm.world import World
+from mgpu.files import write_whole, writing
+from mgpu.traces import TIMELINE, TRACE, Label, Span, Trace
+
+_PROFILED_STEPS = 128
+
+
+class Timeline:
+    """Takes steps 1, 2, 4, 8 and so on of a launch, and its last, so it costs nothing in the long run."""
+
+    def __init__(self, world: World, run: Path, profile: bool) -> None:
+        self._world, self._run, self._profile = world, run, profile
+        self._count, self._seconds = 0, Counter[Kind]()
+        self._profiled: list[Any] = []
+
+    @contextmanager
+    def step(self, number: int, last: int) -> Iterator[None]:
+        self._count += 1
+        clock, spans = self._world.clock, list[Any]()
+        due = self._count.bit_count() == 1 or number == last
+        profiling = self._profile and self._count <= _PROFILED_STEPS
+        clock.spans, before, start = (
+            spans if due or profiling else None,
+            clock.waits.copy(),
+            time.perf_counter(),
+        )
+        yield
+        clock.spans, waits = None, clock.waits - before
+        if self._count == 2:  # The first step compiles.
+            self._seconds.clear()
+        self._seconds.update({"compute": time.perf_counter() - start - waits.total(), **waits})
+        self._profiled += spans * profiling
+        if due:
+            self._write(TIMELINE, number, spans)
+        if due and profiling:
+            self._write(TRACE, number, self._profiled)
+
+    def _write(self, name: str, number: int, spans: list[Any]) -> None:
+        self._world.share(None)
+        now = time.perf_counter()  # The same moment on all ranks, whose clocks may differ.
+        ranks = self._world.collect(([(k, n, a - now, b - a) for k, n, a, b in spans], self._seconds))
+        if not ranks:
+            return
+        first = min(start for own, _ in ranks for _, _, start, _ in own)
+        events: list[Span | Label] = []
+        for rank, (own, _) in enumerate(ranks):
+            events.append(Label(pid=rank, args={"name": f"rank {rank}"}))
+            for kind, label, start, length in sorted(own, key=lambda span: span[2]):
+                events.append(
+                    Span(name=label, cat=kind, pid=rank, ts=1e6 * (start - first), dur=1e6 * length)
+                )
+        trace = Trace(traceEvents=events, step=number, seconds=[seconds for _, seconds in ranks])
+        with writing(self._run):
+            write_whole(self._run / name, trace.model_dump_json())

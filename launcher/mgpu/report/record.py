@@ -1,0 +1,78 @@
+"""What a run folder holds for the report. It may be someone else's, so all of it is checked as data."""
+
+import contextlib
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mgpu.comm.clock import Kind
+from mgpu.errors import InputError
+from mgpu.plan.report import Report
+from mgpu.traces import TIMELINE, Trace
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    step: int
+    loss: float | None = None
+    valid_loss: float | None = None
+    tokens: float = 0
+    seconds: float = 0
+    peak_bytes: list[int] = []
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    plan: Report
+    training: np.ndarray
+    """Rows of step, loss, tokens and seconds."""
+    validation: np.ndarray
+    """Rows of step and loss."""
+    peaks: list[int]
+    timeline: Trace | None
+    """A run from before timelines has none."""
+
+    @classmethod
+    def read(cls, run: Path) -> Self:
+        if not all((run / name).is_file() for name in ("plan.json", "metrics.jsonl")):
+            raise InputError(
+                f"{run} holds no training of a recipe. Name the folder that `mgpu launch` wrote."
+            )
+        columns, peaks = defaultdict[int, array](lambda: array("d")), list[int]()
+        with (run / "metrics.jsonl").open("rb") as file:
+            for text in file:
+                with contextlib.suppress(ValidationError):  # The last line may still be in the writing.
+                    line = _Line.model_validate_json(text)
+                    if line.loss is not None:
+                        columns[4].extend([line.step, line.loss, line.tokens, line.seconds])
+                        peaks = line.peak_bytes
+                    elif line.valid_loss is not None:
+                        columns[2].extend([line.step, line.valid_loss])
+        if not columns[4]:
+            raise InputError(f"{run} has not finished a step yet.")
+        try:
+            plan, path = Report.model_validate_json((run / "plan.json").read_bytes()), run / TIMELINE
+            timeline = Trace.model_validate_json(path.read_bytes()) if path.is_file() else None
+        except ValidationError:
+            raise InputError(
+                f"plan.json or {TIMELINE} in {run} is damaged. A launch writes both again."
+            ) from None
+        training, validation = (np.reshape(columns[width], (-1, width)) for width in (4, 2))
+        return cls(run.resolve().name, plan, training, validation, peaks, timeline)
+
+    @property
+    def steady(self) -> np.ndarray:
+        """Without the first step, which compiles."""
+        return self.training[len(self.training) > 1 :]
+
+    def share(self, kind: Kind) -> float:
+        """Of all devices' time."""
+        ranks = self.timeline.seconds if self.timeline else []
+        return sum(own.get(kind, 0) for own in ranks) / (sum(sum(own.values()) for own in ranks) or 1)
