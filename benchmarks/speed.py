@@ -9,7 +9,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from mgpu.cluster.supervisor import environment, mpirun
+from mgpu.cluster.mpi import environment, mpirun
 from runner import CORES, EUROPARL, EUROPARL_EPOCH, Run, launch, pinned, row, table
 
 PEERS = Path(__file__).with_name("peers")

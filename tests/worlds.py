@@ -15,7 +15,7 @@ STEPS, HALFWAY = 20, 10
 def train(folder, ranks, cases, transport="mpi", **environment):
     """Each case has a `recipe` and `overrides`, and may `resume` a checkpoint afterwards."""
     from helpers import planner
-    from mgpu.cluster import supervisor
+    from mgpu.cluster import mpi
     from mgpu.data.prepared import prepare
     from mgpu.recipe.load import find, load
 
@@ -27,10 +27,10 @@ def train(folder, ranks, cases, transport="mpi", **environment):
         jobs.append(case | {"plan": plan, "data": str(data.folder), "out": str(folder / str(number))})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    command = supervisor.mpirun(
+    command = mpi.mpirun(
         ranks, sys.executable, "-m", "mpi4py", __file__, str(folder / "jobs.json"), transport
     )
-    environment = supervisor.environment() | environment
+    environment = mpi.environment() | environment
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=200 * len(cases)
     )
