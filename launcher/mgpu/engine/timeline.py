@@ -59,6 +59,6 @@ class Timeline:
                 events.append(
                     Span(name=label, cat=kind, pid=rank, ts=1e6 * (start - first), dur=1e6 * length)
                 )
-        trace = Trace(traceEvents=events, step=number, seconds=[seconds for _, seconds in ranks])
+        trace = Trace(traceEvents=events, step=number, seconds=[dict(seconds) for _, seconds in ranks])
         with writing(self._run):
             write_whole(self._run / name, trace.model_dump_json())
