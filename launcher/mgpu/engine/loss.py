@@ -17,6 +17,7 @@ from mgpu.engine.layout import SHORT_TILE, Plan
 from mgpu.engine.lookup import side_by_side
 from mgpu.engine.passes import Work
 from mgpu.engine.split import chunk_size
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import Options, kernel, tracing, wide
 from mgpu.model import PADDING, Loss
@@ -27,6 +28,10 @@ def _top(logits: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     logits = wide(logits) + bias
     top, count = tf.reduce_max(logits, 1), logits.shape[1]
     return top, tf.reduce_min(tf.where(logits == top[:, None], tf.range(count), count), 1)
+
+
+def _filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+    return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
 
 
 def _best(guesses: np.ndarray) -> np.ndarray:
@@ -55,14 +60,23 @@ class LossPasses:
         hidden = tf.TensorSpec([None, loss.layer.table.width], dtype)
         logits = [tf.TensorSpec([None, len(tile)], dtype) for tile in self._tiles]
         statistics, numbers = tf.TensorSpec([None, None]), tf.TensorSpec([None])
-        self._score = tf.function(self._score_chunk, [hidden, ints, ints], autograph=False)
-        self._total = tf.function(self._total_chunk, [statistics, numbers], autograph=False)
-        self._guess = tf.function(self._guess_chunk, [logits], autograph=False)
-        self._differentiate = tf.function(
-            self._differentiate_chunk,
-            [hidden, logits, ints, numbers, numbers],
-            autograph=False,
-        )
+        self._pick = Staged(self._pick_tokens)
+        self._score = Staged(self._score_chunk, [hidden, ints, ints])
+        self._total = Staged(self._total_chunk, [statistics, numbers])
+        self._guess = Staged(self._guess_chunk, logits)
+        self._differentiate = Staged(self._differentiate_chunk, [hidden, ints, numbers, numbers, *logits])
+        self._spread, self._return = Staged(self._spread_tokens), Staged(self._return_tokens)
+
+    def _pick_tokens(self, given: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(tf.reshape(given, [-1, self._layer.table.width]), places), self._dtype)
+
+    def _spread_tokens(self, gradient: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        return tf.scatter_nd(places[:, None], gradient[: tf.size(places)], [count, self._layer.table.width])
+
+    def _return_tokens(
+        self, gradient: tf.Tensor, places: tf.Tensor, count: tf.Tensor, like: tf.Tensor
+    ) -> tf.Tensor:
+        return tf.reshape(self._spread_tokens(tf.cast(gradient, like.dtype), places, count), tf.shape(like))
 
     def _tracing(self, tile: range) -> AbstractContextManager[None]:
         xla = self._plan.xla
@@ -81,7 +95,7 @@ class LossPasses:
                 scores, numbers = self._layer.score(hidden, *self._tile(tile, targets))
             logits.append(scores)
             statistics.append(numbers)
-        return hidden, logits, self._layer.merge(tf.stack(statistics))
+        return hidden, self._layer.merge(tf.stack(statistics)), *logits
 
     def _total_chunk(self, statistics: tf.Tensor, scales: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         normaliser, expected = tf.unstack(
@@ -90,7 +104,7 @@ class LossPasses:
         losses = tf.cast(tf.where(scales == 0, 0.0, scales * (normaliser - expected)), tf.float64)
         return normaliser, tf.reduce_sum(losses) / len(self._group)
 
-    def _guess_chunk(self, logits: Tensors) -> tf.Tensor:
+    def _guess_chunk(self, *logits: tf.Tensor) -> tf.Tensor:
         found: Tensors = []
         for tile, scores in zip(self._tiles, logits, strict=True):
             with tf.control_dependencies(found[-1:]), self._tracing(tile):
@@ -103,10 +117,10 @@ class LossPasses:
     def _differentiate_chunk(
         self,
         hidden: tf.Tensor,
-        logits: Tensors,
         targets: tf.Tensor,
         normaliser: tf.Tensor,
         weights: tf.Tensor,
+        *logits: tf.Tensor,
     ) -> tf.Tensor:
         layer, total = self._layer, tf.zeros(tf.shape(hidden))
         done: Tensors = []
@@ -124,7 +138,7 @@ class LossPasses:
             return tf.identity(total)
 
     def forward(self, work: Work) -> None:
-        loss, group, width = self._loss, self._group, self._layer.table.width
+        loss, group = self._loss, self._group
         real = [
             np.flatnonzero((fields[loss.targets] != PADDING) | work.keep_padding) for fields in work.micro
         ]
@@ -137,8 +151,7 @@ class LossPasses:
             scales *= side_by_side([fields[loss.scales].ravel()[i] for fields, i in pairs], np.float32)
         own = real[group.index(self._world.rank)]
         given = work.values[loss.hidden]
-        hidden = tf.gather(tf.reshape(given, [-1, width]), np.pad(own, (0, targets.shape[1] - len(own))))
-        hidden = self._world.gathered(group, tf.cast(hidden, self._dtype))
+        hidden = self._world.gathered(group, *self._pick(given, _filled(own, targets.shape[1])))
 
         places = np.flatnonzero((targets != PADDING) | work.keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
@@ -148,15 +161,11 @@ class LossPasses:
         ]
         del hidden
         if work.seed is not None:
-            gradient = tf.concat(parts, 0)
+            gradient = tf.concat(parts, 0) if parts[1:] else parts[0]
             del parts
-            gradient = gradient[: len(places)]
-            gradient = self._world.summed(
-                group, tf.scatter_nd(places[:, None], gradient, [targets.size, width])
-            )
-            gradient = tf.cast(gradient[: len(own)], given.dtype)
-            gradient = tf.scatter_nd(own[:, None], gradient, [work.fields[loss.targets].size, width])
-            work.add_gradient(loss.hidden, tf.reshape(gradient, given.shape))
+            gradient = self._world.summed(group, *self._spread(gradient, places, np.int32(targets.size)))
+            count = np.int32(work.fields[loss.targets].size)
+            work.add_gradient(loss.hidden, *self._return(gradient, own.astype(np.int32), count, given))
 
     def _chunk(
         self,
@@ -167,17 +176,16 @@ class LossPasses:
         size: int,
         work: Work,
     ) -> tf.Tensor | None:
-        padding = (0, size - len(places))
-        targets = np.pad(targets.ravel()[places], padding, constant_values=PADDING)
-        scales = np.pad(scales.ravel()[places], padding)
-        hidden, logits, statistics = self._score(hidden, np.pad(places, padding), targets)
+        targets = tf.constant(_filled(targets.ravel()[places], size, PADDING))
+        scales = _filled(scales.ravel()[places], size)
+        hidden, statistics, *logits = self._score(hidden, _filled(places, size), targets)
         normaliser, total = self._total(self._world.gathered(self._group, statistics), scales)
         work.losses.append(total)
         if self.guesses is not None:
-            self.guesses.append(_best(self._guess(logits).numpy())[:, : len(places)])
+            self.guesses.append(_best(self._guess(*logits)[0].numpy())[:, : len(places)])
         if work.seed is None:
             return None
-        return self._differentiate(hidden, logits, targets, normaliser, scales * np.float32(work.seed))
+        return self._differentiate(hidden, targets, normaliser, scales * np.float32(work.seed), *logits)[0]
 
     def backward(self, work: Work) -> None:
         """All done in the forward pass, while the logits existed."""

@@ -1,6 +1,7 @@
 """The sharded optimizer: each rank holds and updates the state of its own part of every bucket."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.checkpoints import WEIGHTS
-from mgpu.comm.buffers import view, write
+from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
 from mgpu.engine.layout import SLOTS
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Bucket, Store
 
 Reader = Callable[[str, int, np.ndarray], None]
@@ -51,15 +53,33 @@ def _squares(gradient: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(tf.cast(gradient, tf.float64)))
 
 
+def _compiled(function: Callable[..., tf.Tensor], fused: bool) -> Callable[..., tf.Tensor]:
+    return tf.function(function, jit_compile=True, autograph=False) if fused else function
+
+
+def _updater(kinds: tuple[str, ...], fused: bool) -> Staged:
+    """Serves all pieces that have these kinds of state."""
+
+    def update(
+        weights: tf.Tensor, gradient: tf.Tensor, scale: tf.Tensor, rate: tf.Tensor, *state: tf.Variable
+    ) -> tf.Tensor:
+        named = dict(zip(kinds, state, strict=True))
+        return after([write(weights, _compiled(_update, fused)(weights, gradient, named, scale, rate))])
+
+    return Staged(update)
+
+
+def _summer(fused: bool) -> Staged:
+    return Staged(lambda total, gradient: total + _compiled(_squares, fused)(gradient))
+
+
 class Optimizer:
     def __init__(self, name: str, store: Store, world: World, fuse: bool, piece: int) -> None:
         self.kinds = (WEIGHTS, *SLOTS[name])
         self._name, self._world, self._fuse, self._store = name, world, fuse, store
         self._pieces = {bucket: list(self._cut(bucket, piece)) for bucket in store.buckets}
-        traced = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-        self._update, self._squares = (
-            {jit: traced(f, jit_compile=jit) for jit in (False, True)} for f in (_update, _squares)
-        )
+        self._updater, self._summer = functools.cache(_updater), functools.cache(_summer)
+        self._nothing = tf.zeros([], tf.float64)
 
     def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
@@ -98,18 +118,15 @@ class Optimizer:
         arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
-                write(
-                    piece.weights,
-                    self._update[piece.fused](piece.weights, piece.gradients, piece.state, *arguments),
-                )
+                update = self._updater(tuple(piece.state), piece.fused)
+                update(piece.weights, piece.gradients, *arguments, *piece.state.values())
             self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self._store.clear()
         self._world.finish()
 
     def squared_norm(self) -> float:
         """Of this rank's parts of the gradient, which no other rank counts."""
-        return float(
-            tf.reduce_sum(
-                [self._squares[p.fused](p.gradients) for pieces in self._pieces.values() for p in pieces]
-            )
-        )
+        total = self._nothing
+        for piece in itertools.chain(*self._pieces.values()):
+            (total,) = self._summer(piece.fused)(total, piece.gradients)
+        return float(total)

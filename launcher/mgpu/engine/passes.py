@@ -13,6 +13,7 @@ from mgpu.engine.chain import Chain
 from mgpu.engine.cut import Part, Tensors, Trace, trace
 from mgpu.engine.feed import Micro
 from mgpu.engine.layout import Plan
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import NOISE, Block, Fields, Total
@@ -66,6 +67,8 @@ class BlockPasses:
         )
         self._parts = self._trace.parts(recompute)
         self._functions = [self._compile(part) for part in self._parts]
+        self._feeds = [_names(part.feeds) for part in self._parts]
+        self._fetches = [_names(part.fetches) for part in self._parts]
         self._sources = [name for name in block.reads if name not in chain.fields]
 
     def _with_weights(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
@@ -75,8 +78,6 @@ class BlockPasses:
 
     def _compile(self, part: Part) -> Callable[..., Tensors]:
         def run(*inputs: tf.Tensor) -> Tensors:
-            if not part.fetches:
-                return []
             results = self._with_weights(functools.partial(self._trace.run, part))(*inputs)
             if part is not self._parts[-1]:
                 return results
@@ -87,7 +88,7 @@ class BlockPasses:
                         results = [add(self._store.gradient(weight), found[d.name])]
             return [after(results)]
 
-        return tf.function(run, [tf.TensorSpec(x.shape, x.dtype) for x in part.feeds], autograph=False)
+        return Staged(run, [tf.TensorSpec(x.shape, x.dtype) for x in part.feeds])
 
     @functools.cached_property
     def _infer(self) -> Callable[..., Tensors]:
@@ -98,15 +99,15 @@ class BlockPasses:
             with tracing(options), bound(layer.weights, list(flat[:count])):
                 return tf.nest.flatten(layer(*flat[count:], training=False))
 
-        return tf.function(self._with_weights(infer), self._chain.input_specs(self._block), autograph=False)
+        return Staged(self._with_weights(infer), self._chain.input_specs(self._block))
 
     def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
         """Runs a pass on `known`, leaving in it only what the later passes need."""
-        part = self._parts[index]
-        results = self._functions[index](*(known[name] for name in _names(part.feeds)))
-        known.update(zip(_names(part.fetches), results, strict=False))
+        if fetches := self._fetches[index]:
+            results = self._functions[index](*(known[name] for name in self._feeds[index]))
+            known.update(zip(fetches, results, strict=False))
         results = [known[name] for name in _names(wanted)]
-        for name in set(known).difference(*(_names(later.feeds) for later in self._parts[index + 1 :])):
+        for name in set(known).difference(*self._feeds[index + 1 :]):
             del known[name]
         return results
 
@@ -125,7 +126,9 @@ class BlockPasses:
 
     def backward(self, work: Work) -> None:
         block = self._block
-        d_state = work.d_states.get(block.name) or [tf.zeros_like(x) for x in work.states[block.name]]
+        d_state = work.d_states.get(block.name) or [
+            tf.raw_ops.ZerosLike(x=x) for x in work.states[block.name]
+        ]
         known = work.saved[block.name]
         known.update(
             zip(

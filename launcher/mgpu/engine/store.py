@@ -5,7 +5,6 @@ working weights and gradients, but owns only an equal part: it receives that par
 updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.comm.buffers import view, write, zeros
+from mgpu.comm.buffers import after, view, write, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain
 from mgpu.engine.layout import Plan
 from mgpu.engine.split import ceil_div, padded
+from mgpu.engine.staged import Staged
 from mgpu.model import Block
 
 
@@ -76,20 +76,19 @@ class Store:
                     offset += padded(slots[-1].count, weight.shape)
                 self.buckets.append(Bucket(slots, users, holders, dtype, rank))
                 self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
-
-    @functools.cached_property
-    def _gradient_pieces(self) -> list[tf.Tensor]:
-        return [
-            view(b.gradients, i, min(self._piece, b.size - i))
-            for b in self.buckets
-            for i in range(0, b.size, self._piece)
-        ]
-
-    def clear(self) -> None:
+        self.clear = Staged(self._clear)
         """Zeroes the gradients."""
-        nothing = tf.zeros([max(map(len, self._gradient_pieces), default=0)])
-        for part in self._gradient_pieces:
-            write(part, tf.slice(nothing, [0], part.shape))
+
+    def _clear(self) -> tf.Tensor:
+        with tf.init_scope():
+            parts = [
+                view(b.gradients, i, min(self._piece, b.size - i))
+                for b in self.buckets
+                for i in range(0, b.size, self._piece)
+            ]
+        nothing = zeros([max(map(len, parts), default=0)], tf.float32)
+        sized = {size: tf.slice(nothing, [0], [size]) for size in set(map(len, parts))}
+        return after([write(part, sized[len(part)]) for part in parts])
 
     def load(self, path: str, flat: np.ndarray) -> None:
         """Takes what this rank holds of a weight from all its elements."""

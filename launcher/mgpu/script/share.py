@@ -14,6 +14,7 @@ from mgpu.engine.feed import Batch, Micro
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
 from mgpu.engine.passes import BlockPasses, Passes, TotalPasses, Work
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import wide
 from mgpu.model import Block, Link, Lookup
@@ -96,10 +97,8 @@ class _Evaluation:
         if plan.xla == "blocks":
             inline = tf.function(inline, jit_compile=True, autograph=False)
         self._block = block
-        self._function = tf.function(
-            lambda *inputs: inline(*map(store.value, block.weights), *inputs),
-            chain.input_specs(block),
-            autograph=False,
+        self._function = Staged(
+            lambda *inputs: inline(*map(store.value, block.weights), *inputs), chain.input_specs(block)
         )
 
     def forward(self, work: Work) -> None:

@@ -1,0 +1,44 @@
+"""Calling a traced function at the least cost.
+
+`tf.function` binds and checks its arguments at every call, which takes several times as long as a small
+graph runs, and would leave a GPU waiting for the host.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+class Staged:
+    """A function of tensors, traced at its first call. It returns all its results as a flat list.
+
+    Without `specs`, it takes what has the types and ranks of its first inputs. NumPy inputs are converted and
+    checked. Tensors are not, since they come from other traced functions.
+    """
+
+    def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] | None = None) -> None:
+        self._function, self._specs = tf.function(function, autograph=False), specs
+        self._traced: Any = None
+
+    def __call__(self, *inputs: Any) -> list[tf.Tensor]:
+        if self._specs is None:
+            self._specs = [x if isinstance(x, tf.Variable) else _loose(x) for x in inputs]
+        if self._traced is None:
+            self._traced = self._function.get_concrete_function(*self._specs)
+            self._captures = self._traced.captured_inputs
+        tensors = (_tensor(x, spec) for x, spec in zip(inputs, self._specs, strict=True))
+        return self._traced.inference_fn.call_flat(*tensors, *self._captures) or []
+
+
+def _loose(x: Any) -> tf.TensorSpec:
+    return tf.TensorSpec([None] * len(x.shape), x.dtype)
+
+
+def _tensor(x: Any, spec: tf.TensorSpec) -> tf.Tensor:
+    if isinstance(x, tf.Tensor):
+        return x
+    if isinstance(x, tf.Variable):
+        return x.handle
+    spec.shape.assert_is_compatible_with(x.shape)
+    return tf.constant(x, spec.dtype)
