@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mgpu.claim import fast_kernels
+
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 CORES = sorted(os.sched_getaffinity(0))[:2]
 MIB = 1 << 20
+os.environ.update(fast_kernels())  # For the peers and the peak too.
 
 
 def setting(key: str, value: object) -> str:

@@ -1,6 +1,7 @@
 """Making this process the sole user of its device, before and just after TensorFlow is imported."""
 
 import os
+import platform
 
 import psutil
 
@@ -9,18 +10,32 @@ from mgpu.job import Device
 from mgpu.units import MIB
 
 
+def fast_kernels() -> dict[str, str]:
+    """Left alone, TensorFlow uses oneDNN only on x86 processors with instructions for neural networks.
+
+    On a Zen 3, its other kernels take twice as long for a large product, and 7 to 12 times for a recurrence's
+    gradient.
+    """
+    name = "TF_ENABLE_ONEDNN_OPTS"
+    return {name: os.environ.get(name, "1")} if platform.machine() == "x86_64" else {}
+
+
 def environment(device: Device) -> dict[str, str]:
     """What TensorFlow, CUDA and the BLAS libraries read once, as they load."""
-    return {
-        "CUDA_VISIBLE_DEVICES": device.gpu or "",
-        "KERAS_BACKEND": "tensorflow",
-        "OMP_NUM_THREADS": str(len(device.cores)),
-        "OPENBLAS_NUM_THREADS": str(len(device.cores)),
-    } | (
-        # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
-        {}
-        if device.gpu
-        else {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(device.memory // MIB)}
+    return (
+        fast_kernels()
+        | {
+            "CUDA_VISIBLE_DEVICES": device.gpu or "",
+            "KERAS_BACKEND": "tensorflow",
+            "OMP_NUM_THREADS": str(len(device.cores)),
+            "OPENBLAS_NUM_THREADS": str(len(device.cores)),
+        }
+        | (
+            # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
+            {}
+            if device.gpu
+            else {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(device.memory // MIB)}
+        )
     )
 
 
