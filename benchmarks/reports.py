@@ -1,7 +1,7 @@
 """The five reported out-of-memory cases, at their published sizes and batches, under a cap of 5 GiB.
 
-Needs an otherwise idle machine. Arguments choose among the recipes. The default is all. With --one-core, it
-gives only their float32 speed on one core.
+Needs an otherwise idle machine. Arguments choose among the recipes. The default is all. With --float32, it
+gives only their float32 speed, on one core and on two ranks.
 """
 
 import itertools
@@ -119,10 +119,22 @@ def prepared(case: Case) -> float:
 def efficiency(chosen: list[Case]) -> None:
     before, runs = peak("float32", CORES), on_one_core(chosen, "train.precision=float32")
     top = max(before, peak("float32", CORES)) / len(CORES)
-    table("Float32 on one core", "Tokens/s", "Of peak", "Peak, MiB", "Predicted")
-    for case, run in zip(chosen, runs, strict=True):
-        speed, peaks = case.speed(run), (run.peaks[0] // MIB, run.plan["peak_bytes"][0] // MIB)
-        row(case.recipe, f"{speed:.1f}", case.share(speed, top), *peaks)
+    columns = ("Tokens/s", "Of peak", "Peak, MiB", "Predicted", "Layout")
+    table("Float32: 1 core, then 2 ranks", *columns, *columns, "Gain", "Waiting for input")
+
+    def cells(case: Case, run: Run, top: float) -> list[object]:
+        speed, peaks = case.speed(run), (max(x) // MIB for x in (run.peaks, run.plan["peak_bytes"]))
+        return [f"{speed:.1f}", case.share(speed, top), *peaks, run.layout + ", retried" * run.retried]
+
+    for case, single in zip(chosen, runs, strict=True):
+        double = case.run(CORES, "train.precision=float32")
+        row(
+            case.recipe,
+            *cells(case, single, top),
+            *cells(case, double, max(top * len(CORES), peak("float32", CORES))),
+            f"{case.speed(double) / case.speed(single):.2f}",
+            f"{max(single.input_share, double.input_share):.3%}",
+        )
 
 
 def main(folder: Path, chosen: list[Case]) -> None:
@@ -158,9 +170,9 @@ def main(folder: Path, chosen: list[Case]) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["MGPU_CACHE"] = scratch
-        named = set(sys.argv[1:]) - {"--one-core"}
+        named = set(sys.argv[1:]) - {"--float32"}
         chosen = [case for case in cases(Path(scratch)) if case.recipe in (named or [case.recipe])]
-        if "--one-core" in sys.argv:
+        if "--float32" in sys.argv:
             efficiency(chosen)
         else:
             main(Path(scratch), chosen)

@@ -41,6 +41,8 @@ class Run:
     """From the command to the end of step 1."""
     retried: bool
     """It ran out of memory at least once."""
+    input_share: float
+    """Of the steps after the first, the most that a rank spent waiting for its batch."""
 
     def tokens_per_second(self, skip: int) -> float:
         return sum(s["tokens"] for s in self.steps[skip:]) / sum(s["seconds"] for s in self.steps[skip:])
@@ -91,9 +93,9 @@ def launch(
             raise RuntimeError(f"{' '.join(command)}\n{said}")
         records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         trained, validated = ([r for r in records if key in r] for key in ("loss", "valid_loss"))
-        return Run(
-            json.loads((out / "plan.json").read_text()), trained, validated, first, "out of memory" in said
-        )
+        plan, timeline = (json.loads((out / f"{name}.json").read_text()) for name in ("plan", "timeline"))
+        waiting = max(seconds.get("input", 0) / sum(seconds.values()) for seconds in timeline["seconds"])
+        return Run(plan, trained, validated, first, "out of memory" in said, waiting)
 
 
 def row(*cells: object) -> None:

@@ -9,11 +9,12 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from mgpu.cluster.devices import cpu_has_bfloat16
 from mgpu.cluster.mpi import environment, mpirun
 from runner import CORES, EUROPARL, EUROPARL_EPOCH, Run, launch, pinned, row, table
 
 PEERS = Path(__file__).with_name("peers")
-PRECISIONS = ("bfloat16", "float32")
+PRECISIONS = ("bfloat16", "float32") if cpu_has_bfloat16() else ("float32",)
 WMT17_FLOPS_PER_TOKEN = 646e6
 ORIGINAL_SHARE_OF_PEAK = 0.32
 """Of the original Nematus, which needs an older TensorFlow and is not run here."""

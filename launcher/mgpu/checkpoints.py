@@ -20,9 +20,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from mgpu.engine.precision import LossScale
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import read_small, sync, unused, write_whole
+from mgpu.loss_scale import LossScale
 from mgpu.recipe.settings import Precision
 from mgpu.tensor_files import Damaged, Shapes, Sum, TensorFile, create
 

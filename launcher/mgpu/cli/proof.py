@@ -39,7 +39,7 @@ def _transfers(found: list[Device], transport: str, log: Path) -> None:
     hint = f"The log is {log}. {_NCCL_HINT if found[0].gpu else ''}".strip()
     arguments = [
         "-m",
-        "mgpu.trial",
+        "mgpu.selftest",
         transport,
         json.dumps([device.model_dump(mode="json") for device in found]),
     ]

@@ -110,7 +110,7 @@ class Trace:
 def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: bool = False) -> Trace:
     """`sliced`: the block will run on short ranges of time."""
     span = RECOMPUTE_SPAN if recompute == "time" else 0
-    options = Options(fuse=fuse, span=span, transpose=fuse and chain.dtype == tf.bfloat16 and not sliced)
+    options = Options(fuse=fuse, span=span, transpose=fuse and not sliced)
     variables = block.layer.weights
     groups = [
         [tf.TensorSpec(weight.shape, chain.storage_dtype(weight)) for weight in variables],

@@ -20,8 +20,8 @@ class Options:
     span: int = 0
     """If not 0, a recurrence stores its state only every `span` steps, and recomputes the rest."""
     transpose: bool = False
-    """A recurrence in training transposes its matrices before its loop. On CPU in bfloat16 that makes each
-    forward product a quarter faster, which repays the copy after about eight steps."""
+    """A recurrence in training transposes its matrices before its loop. On CPU that makes each forward
+    product a quarter faster, which repays the copy after about eight steps."""
 
 
 _options: ContextVar[Options] = ContextVar("options")

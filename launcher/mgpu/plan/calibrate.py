@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mgpu.engine.staged import Staged
 from mgpu.layers.tracing import kernel, times_transposed
 from mgpu.plan.profile import Rates
 
@@ -16,9 +17,9 @@ _TRANSFER_SECONDS = 4e-4
 """Handing a transfer to its thread, meeting the other ranks, and waking again."""
 
 
-def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+def _seconds(function: Callable[..., Any], *arguments: tf.Tensor) -> float:
     """The processor's clock leaves out the time that other programs took, and wins on a busy machine."""
-    call = functools.partial(tf.function(function, autograph=False), *arguments)
+    call = functools.partial(Staged(function, [*map(tf.TensorSpec.from_tensor, arguments)]), *arguments)
     call()
     return min(
         timeit.timeit(call, timer=clock, number=1) for clock in (time.perf_counter, time.process_time) * 5
@@ -48,14 +49,14 @@ def measure(dtype: tf.DType) -> Rates:
     tiny, rows, large = (tf.ones([count, 1024], dtype) for count in (1, 32, 1024))
     matrices = [tf.ones([1024, 1024], dtype) for _ in range(48 // dtype.size)]  # More than a cache holds.
 
-    def recurrent(x: tf.Tensor, matrices: list[tf.Tensor]) -> list[tf.Tensor]:
-        return [(times_transposed if i % 2 else tf.matmul)(x, matrix) for i, matrix in enumerate(matrices)]
+    def recurrent(x: tf.Tensor, *matrices: tf.Tensor) -> list[tf.Tensor]:
+        return [times_transposed(x, matrix) for matrix in matrices]
 
     call = _seconds(tf.negative, tiny)
     flop = (_seconds(lambda x: x @ x @ x, large) - call) / (4 * 1024**3)
-    product = (_seconds(recurrent, rows, matrices) - call) / (len(matrices) * 1024**2)
+    product = (_seconds(recurrent, rows, *matrices) - call) / (len(matrices) * 1024**2)
     words = [tf.bitcast(tf.reshape(matrix, [-1, 4 // dtype.size]), tf.float32) for matrix in matrices]
-    byte = (_seconds(tf.add_n, words) - call) / (48 << 20)
+    byte = (_seconds(lambda *parts: tf.add_n(parts), *words) - call) / (48 << 20)
     launch = _looped(kernel(_typical), tiny, 100)
     return Rates(
         calls=call,

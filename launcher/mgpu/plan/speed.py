@@ -23,8 +23,7 @@ class Load:
     def __init__(self, problem: Problem, layout: Layout, along_time: bool) -> None:
         self._problem, self._layout = problem, layout
         self._between_shards = links.between_shards(problem, layout)
-        untransposed = along_time and problem.xla == "kernels" and problem.precision == "bfloat16"
-        self._slowing = np.array([_UNTRANSPOSED if untransposed else 1, 1, 1])
+        self._slowing = np.array([_UNTRANSPOSED if along_time and problem.xla == "kernels" else 1, 1, 1])
         splitter = Splitter(layout, problem.batch_size, problem.longest, along_time, problem.xla == "blocks")
         self._micros, self._tokens, shapes = [], [], []
         for batch in problem.batches:
@@ -133,7 +132,7 @@ def update_seconds(choice: Choice, stage: int) -> float:
     rates, piece, total = choice.problem.rates, choice.problem.piece, 0.0
     for profile, elements, holders in choice.buckets(stage):
         own = elements / holders
-        total += (4 * np.ceil(own / piece) + np.ceil(elements / piece)) * rates.calls
+        total += 2 * np.ceil(own / piece) * rates.calls
         total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
         total += (
             2 * (holders > 1) * rates.transfers
