@@ -84,6 +84,7 @@ def every_layout(ranks):
 SAMPLE = {
     1: [
         ("nematus", "microbatches=5 recompute=time loss_chunk=64 xla=none"),
+        ("nematus", "xla=blocks"),
         ("lstm_lm", "xla=blocks recompute=time"),
     ],
     2: [
