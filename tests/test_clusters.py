@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sysconfig
+import time
 from dataclasses import replace
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -217,6 +218,7 @@ def test_the_example_job_is_signalled_requeues_and_ends_on_one_node(slurm, job, 
     eventually(lambda: state(alpha, number) == "PENDING")
     job.hurry()
     alpha.run("scontrol", "update", f"JobId={number}", "NumNodes=1-1", "NumTasks=1", "NumCPUs=4")
+    time.sleep(2)  # Slurm refuses to start a job in the second in which it revoked its credential.
     alpha.run("scontrol", "update", f"JobId={number}", "StartTime=now")
     said = finished(alpha, number, tmp_path)
     (step,) = re.findall(r"Stopped by SIGUSR1 after step (\d+), with a checkpoint. Requeueing", said)

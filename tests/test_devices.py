@@ -29,7 +29,9 @@ def visible(tmp_path, monkeypatch):
     return lambda value: monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
 
 
-@pytest.mark.parametrize("entries", ["4,5,6,7", "6,2", "GPU-3333-ffff,GPU-11", "MIG-bbbb-1"])
+@pytest.mark.parametrize(
+    "entries", ["4,5,6,7", "6,2", "GPU-3333-ffff,GPU-11", "MIG-bbbb-1", "03,5a,GPU-1111-FFFF"]
+)
 def test_exactly_the_visible_devices_are_used(visible, entries):
     visible(entries)
     count = entries.count(",") + 1

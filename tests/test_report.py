@@ -50,12 +50,16 @@ def test_the_profile_has_every_step_of_every_rank_on_one_clock(trained):
     assert all(event["ts"] < later["ts"] + later["dur"] for event, later in zip(first, last, strict=True))
 
 
-def test_each_ranks_time_adds_up_to_the_steps_after_the_first(trained):
-    timeline, steps = json.loads((trained / "timeline.json").read_text()), records(trained)[1:]
+def test_each_ranks_waits_add_up_to_those_of_the_steps_after_the_first(trained):
+    timeline, trace = (json.loads((trained / f"{name}.json").read_text()) for name in ("timeline", "trace"))
     assert timeline["step"] == 6
-    assert sum(timeline["seconds"][0].values()) >= sum(step["seconds"] for step in steps)
-    for seconds in timeline["seconds"]:
-        assert seconds.keys() == {"compute", "communication", "input", "idle"}
+    for rank, seconds in enumerate(timeline["seconds"]):
+        spans = [event for event in trace["traceEvents"] if event["pid"] == rank and event["ph"] == "X"]
+        second_step = [span["ts"] for span in spans if span["cat"] == "input"][1]
+        for kind in ("communication", "input", "idle"):
+            waits = [span["dur"] for span in spans if span["cat"] == kind and span["ts"] >= second_step]
+            assert seconds[kind] == pytest.approx(sum(waits) / 1e6)
+        assert seconds["compute"] > 0
 
 
 def test_the_page_shows_the_run_and_keeps_its_names_as_text(run):

@@ -53,15 +53,20 @@ def _installed() -> list[Gpu]:
     return gpus
 
 
+def _names(entry: str, gpu: Gpu) -> bool:
+    """The driver reads an index up to its last digit, and the start of a UUID's digits in either case."""
+    if index := re.match(r"[0-9]+", entry):
+        return gpu.id == str(int(index[0]))
+    return len(entry) > 4 and gpu.uuid.startswith(entry[:4] + entry[4:].lower())
+
+
 def visible_gpus() -> list[Gpu]:
     installed = _installed()
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return [gpu for gpu in installed if not gpu.id.startswith("MIG-")]
     visible: list[Gpu] = []
     for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        matches = [
-            gpu for gpu in installed if entry == gpu.id or (len(entry) > 4 and gpu.uuid.startswith(entry))
-        ]
+        matches = [gpu for gpu in installed if _names(entry, gpu)]
         if len(matches) != 1:  # CUDA, too, stops at the first entry that names no device.
             break
         if any(gpu.uuid == matches[0].uuid for gpu in visible):

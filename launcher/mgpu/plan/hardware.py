@@ -17,9 +17,10 @@ from mgpu.units import parse_size
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 
-# Assumed, not measured: what a GPU's published peaks shrink to, and what each launch costs.
+# What a GPU's published peaks shrink to, and what each call and launch costs. The launch is fitted to replays
+# on an H100 (docs/gpu.md), and the call is timed on CPU. The rest is assumed.
 _ATTAINED = 0.6
-_CALL_SECONDS, _LAUNCH_SECONDS, _TRANSFER_SECONDS = 2e-4, 6e-6, 1.5e-4
+_CALL_SECONDS, _LAUNCH_SECONDS, _TRANSFER_SECONDS = 1e-4, 2e-6, 1.5e-4
 _OPERATIONS_PER_LAUNCH = 10
 
 
