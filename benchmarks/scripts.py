@@ -34,7 +34,7 @@ def lstm_lm() -> None:
 
 def cnn() -> None:
     table("CNN, ms a step, round", "Plain Keras", "mgpu, 1 rank", "mgpu, 2 ranks")
-    for number in (1, 2):  # In turns, so that all see the same drift.
+    for number in range(1, 6):  # In turns, so that all see the same drift.
         row(number, *(f"{1e3 * step_seconds(ranks, 'cnn', 'float32'):.1f}" for ranks in (None, 1, 2)))
 
 

@@ -1,5 +1,6 @@
 """Rank 0 runs the script. The other ranks wait, and join it in whatever it asks of their worker."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,7 @@ class Crew:
             return self.world.collect(getattr(self.worker, method)(*arguments))
         kind, *rest = arguments
         self.worker = None
+        gc.collect()  # Its traced functions refer back to it, and would keep its device memory.
         optimise_graphs(True)
         self.worker = kind and kind(self.world, *rest)
         return self.world.collect(None)
