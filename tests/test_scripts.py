@@ -110,6 +110,22 @@ def test_a_model_that_runs_out_of_memory_in_keras_trains_under_the_same_cap(tmp_
     assert "out of memory" not in result.stderr
 
 
+ONE_AFTER_ANOTHER = """
+import keras, numpy as np
+ids = np.random.randint(60_000, size=(16, 9))
+for _ in range(4):
+    layers = [keras.layers.Embedding(60_000, 32), keras.layers.Dense(60_000, activation="softmax")]
+    model = keras.Sequential(layers)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(ids[:, :-1], ids[:, 1:], verbose=0)
+"""
+
+
+def test_a_model_gives_its_memory_back_for_the_next(tmp_path):
+    result = launch(tmp_path, "--cpus", 1, "--memory", "200MiB", script(tmp_path, ONE_AFTER_ANOTHER))
+    assert result.stderr.count("trains with data=1") == 4
+
+
 def test_a_script_without_fit_runs_once_with_its_arguments_and_is_no_success(tmp_path):
     text = "import sys\nprint(sys.argv[1:], __name__)\nlog = open('log', 'a')\nlog.write('once')\n"
     words = ["--gpus", "a b", "$(x)", "é"]
