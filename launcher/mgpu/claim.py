@@ -22,21 +22,16 @@ def fast_kernels() -> dict[str, str]:
 
 def environment(device: Device) -> dict[str, str]:
     """What TensorFlow, CUDA and the BLAS libraries read once, as they load."""
-    return (
-        fast_kernels()
-        | {
-            "CUDA_VISIBLE_DEVICES": device.gpu or "",
-            "KERAS_BACKEND": "tensorflow",
-            "OMP_NUM_THREADS": str(len(device.cores)),
-            "OPENBLAS_NUM_THREADS": str(len(device.cores)),
-        }
-        | (
-            # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
-            {}
-            if device.gpu
-            else {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(device.memory // MIB)}
-        )
-    )
+    settings = fast_kernels() | {
+        "CUDA_VISIBLE_DEVICES": device.gpu or "",
+        "KERAS_BACKEND": "tensorflow",
+        "OMP_NUM_THREADS": str(len(device.cores)),
+        "OPENBLAS_NUM_THREADS": str(len(device.cores)),
+    }
+    if not device.gpu:  # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
+        settings["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
+        settings["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(device.memory // MIB)
+    return settings
 
 
 def claim(device: Device) -> None:
