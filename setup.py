@@ -38,6 +38,12 @@ setup(
         "cuda": ["tensorflow[and-cuda]>=2.22,<2.23", "nccl4py[cu12]>=0.7,<0.8"],
         "test": [
             "build",
+            "cuda-bindings>=12,<13",
+            "cuda-core",
+            "cuda-pathfinder",
+            "hypothesis",
+            "nccl4py>=0.7,<0.8",
+            "nvidia-cuda-nvcc-cu12",
             "pytest>=8",
             "pytest-xdist",
             "python_speech_features",
