@@ -24,6 +24,8 @@ class Device(BaseModel):
     memory: int
     """The allocator's limit, in bytes."""
     cores: list[int]
+    cpu_quota: int | None = None
+    """Its share of the host's quota, in cores. Under one, a rank runs fewer threads on any of its cores."""
     gpu: str | None = None
     """Its entry in CUDA_VISIBLE_DEVICES."""
     uuid: str | None = None
@@ -36,6 +38,10 @@ class Device(BaseModel):
     """Defaults for its rank."""
     data: Path | None = None
     """Where its host keeps the prepared data."""
+
+    @property
+    def threads(self) -> int:
+        return min(len(self.cores), self.cpu_quota or len(self.cores))
 
 
 class Job(BaseModel):
@@ -52,6 +58,11 @@ class Job(BaseModel):
 
     def log(self, rank: int) -> Path:
         return self.run / "logs" / f"rank-{rank}.log"
+
+    def with_memory(self, limit: int) -> Self:
+        """The job with another limit for each allocator."""
+        devices = [device.model_copy(update={"memory": limit}) for device in self.devices]
+        return self.model_copy(update={"devices": devices})
 
     def environment(self) -> dict[str, str]:
         """Passed this way, no path is ever parsed as part of a command. A variable holds 128 KiB."""
