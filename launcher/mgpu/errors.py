@@ -16,6 +16,10 @@ class InputError(MgpuError):
     exit_status = 2
 
 
+class DiskFull(MgpuError):
+    """A write found no room. The message names the path."""
+
+
 def near_miss(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known word, or lists them all."""
     known = sorted(known)

@@ -130,7 +130,7 @@ class RunFolder:
         keys = [("model", key) for key in new["model"] if key != "import_from"] + [
             ("train", key) for key in _FIXED
         ]
-        keys += [("data", key) for key in new["data"] if key not in recipe.data.files]
+        keys += [("data", key) for key in new["data"] if key not in recipe.data.files + recipe.data.scoring]
         changes = [
             f"{section}.{key} ({stored[section][key]} to {new[section][key]})"
             for section, key in keys

@@ -88,6 +88,8 @@ class ModelSettings(Settings):
 class DataSettings(Settings):
     files: ClassVar[tuple[str, ...]] = ("train", "valid")
     """The keys that a resume compares by their files' contents, so that files may move."""
+    scoring: ClassVar[tuple[str, ...]] = ()
+    """The keys that change only how outputs are scored, which a resume may change."""
 
     train: Any = None
     """The training data. Without it, the model's built-in sample serves every split."""
