@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import sys
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -10,53 +10,82 @@ import numpy as np
 import sacrebleu
 import tensorflow as tf
 
-from mgpu.data.lines import given_sentences, sentences
-from mgpu.errors import InputError
+from mgpu.data.lines import sentences
+from mgpu.data.text import END
+from mgpu.inference.arrivals import sentence_groups
 from mgpu.inference.trained import Trained
 from mgpu.model import PADDING, Examples, Generator, Scored
+from mgpu.models.nematus import bleu
 from mgpu.models.nematus.beam import search
-from mgpu.models.nematus.corpus import SIDES, count_pairs
-from mgpu.models.nematus.settings import Decoding
-from mgpu.models.nematus.words import Words, unmarked
+from mgpu.models.nematus.corpus import SIDES
+from mgpu.models.nematus.settings import Data, Decoding
+from mgpu.models.nematus.words import Words
 
 _WINDOW = 2000
 """Lines that are sorted by length together."""
 _BATCH = 4096
 """Source tokens times the beam's size."""
 _LONGEST = 1000
+"""Tokens in a line that is translated whole."""
+_FULL_STOPS = (".", "!", "?", "\N{IDEOGRAPHIC FULL STOP}")
 
 
 class Translator(Generator):
-    def __init__(self, folder: Path, trained: Trained) -> None:
+    def __init__(self, folder: Path, trained: Trained, data: Data = Data()) -> None:  # noqa: B008
         self._source, self._target = (Words.read(folder, side) for side in SIDES)
+        self._data = data
         specs = {"source": tf.TensorSpec([None, None], tf.int32), "beam_size": tf.TensorSpec([], tf.int32)}
         self.functions = {"translate": trained.function(functools.partial(search, trained), **specs)}
 
     def generate(self, inputs: Sequence[Path], options: Decoding) -> Iterator[str]:
-        window = 1 if not inputs and sys.stdin.isatty() else _WINDOW
-        return (f"{line}\n" for line in self._translate(given_sentences(inputs), options.beam_size, window))
+        return (f"{line}\n" for line in self._translate(sentence_groups(inputs, _WINDOW), options.beam_size))
 
     def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
-        """Of every line, also those too long to train on. The text is tokenised already."""
-        count = count_pairs(files)
-        source, target = (itertools.islice(sentences(path), count) for path in files)
-        outputs = list(self._translate(source, options.beam_size, _WINDOW))
-        references = [[*map(unmarked, target)]]
-        bleu = sacrebleu.corpus_bleu(outputs, references, tokenize="none", force=True)
-        return Scored({"bleu": bleu.score, "chrf": sacrebleu.corpus_chrf(outputs, references).score}, outputs)
+        """Of every line, also those too long to train on."""
+        references = bleu.references(files)
+        sources = list(itertools.islice(sentences(files[0]), len(references)))
+        outputs = list(self._translate([sources], options.beam_size))
+        tokenizer = getattr(options, "bleu_tokenizer", None) or getattr(self._data, "bleu_tokenizer", "auto")
+        scores = {
+            "bleu": bleu.metric(references, tokenizer).corpus_score(outputs, None).score,
+            "chrf": sacrebleu.corpus_chrf(outputs, [references]).score,
+        }
+        return Scored(scores, outputs)
 
-    def _translate(self, lines: Iterable[list[str]], beam: int, window: int) -> Iterator[str]:
+    def _translate(self, groups: Iterable[list[list[str]]], beam: int) -> Iterator[str]:
         """One line for each line. An empty one stays empty."""
-        numbered = enumerate(map(self._source.encode, lines), 1)
-        while sources := dict(itertools.islice(numbered, window)):
-            waiting = sorted((n for n in sources if len(sources[n]) > 1), key=lambda n: -len(sources[n]))
-            if waiting and len(sources[waiting[0]]) > _LONGEST + 1:
-                raise InputError(f"Line {waiting[0]} has over {_LONGEST} tokens. Give one sentence a line.")
-            found = dict.fromkeys(sources, "")
-            while waiting:
-                rows = max(_BATCH // (beam * len(sources[waiting[0]])), 1)
-                batch, waiting = waiting[:rows], waiting[rows:]
-                ids = itertools.zip_longest(*(sources[n] for n in batch), fillvalue=PADDING)
-                best = self.functions["translate"](np.array(list(ids), np.int32), beam)["target"]
-                found.update(zip(batch, map(self._target.decode, best.numpy().T.tolist()), strict=True))
-            yield from found.values()
+        numbers = itertools.count(1)
+        for group in groups:
+            lines = [self._pieces(tokens, next(numbers)) for tokens in group]
+            found = iter(self._search([piece for pieces in lines for piece in pieces], beam))
+            for pieces in lines:
+                yield self._target.decode(itertools.chain(*itertools.islice(found, len(pieces))))
+
+    def _pieces(self, tokens: list[str], number: int) -> list[list[int]]:
+        """The line's ids as sentences to translate. Only a very long line is more than one."""
+        *ids, _ = self._source.encode(tokens)
+        if len(ids) <= _LONGEST:
+            return [[*ids, END]] if ids else []
+        logging.getLogger("mgpu").warning(
+            f"Line {number} has {len(ids):,} tokens, so it is translated a sentence at a time."
+        )
+        pieces: list[list[int]] = [[]]
+        for i in ids:
+            pieces[-1].append(i)
+            token = "".join(self._source.dictionary.decode([i]))
+            if token.endswith(_FULL_STOPS) or len(pieces[-1]) == min(self._data.maxlen, _LONGEST):
+                pieces.append([])
+        return [[*piece, END] for piece in pieces if piece]
+
+    def _search(self, sources: list[list[int]], beam: int) -> list[list[int]]:
+        """Each source's translation, without its end mark. Sources of similar length share a batch."""
+        found: list[list[int]] = [[] for _ in sources]
+        waiting = sorted(range(len(sources)), key=lambda n: -len(sources[n]))
+        while waiting:
+            rows = max(_BATCH // (beam * len(sources[waiting[0]])), 1)
+            batch, waiting = waiting[:rows], waiting[rows:]
+            ids = itertools.zip_longest(*(sources[n] for n in batch), fillvalue=PADDING)
+            best = self.functions["translate"](np.array(list(ids), np.int32), beam)["target"]
+            for n, target in zip(batch, best.numpy().T.tolist(), strict=True):
+                found[n] = list(itertools.takewhile(lambda i: i != END, target))
+        return found
