@@ -12,24 +12,21 @@ from typing import TYPE_CHECKING, Any
 import click
 from pydantic import ValidationError
 
+from mgpu.checkpoints import WEIGHTS, tensor_path
 from mgpu.claim import claim, reserve
 from mgpu.cli.console import messages, say
 from mgpu.cluster import devices
 from mgpu.data.prepared import copy_learnt, splits
 from mgpu.errors import InputError, MgpuError
+from mgpu.files import filling
+from mgpu.job import Device
 from mgpu.recipe.load import explain
-from mgpu.recipe.settings import Settings
+from mgpu.recipe.settings import DataSettings, Settings
 from mgpu.runs import Saved
+from mgpu.units import size
 
 if TYPE_CHECKING:
     from mgpu.inference.session import Session
-
-
-def _checked(kind: type[Settings], values: dict[str, Any], *section: str) -> Any:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise InputError("\n".join(explain(error, *section))) from None
 
 
 def _parse(
@@ -51,33 +48,69 @@ def _parse(
         f"mgpu {name} RUN", list(words), token_normalize_func=lambda word: word.replace("_", "-")
     ).params
     values = {key: value for key in kind.model_fields if (value := given.pop(key)) is not None}
-    return _checked(kind, values), given
+    try:
+        return kind.model_validate(values), given
+    except ValidationError as error:
+        raise InputError("\n".join(explain(error))) from None
+
+
+def _roomiest_gpu(saved: Saved) -> Device | None:
+    """The GPU with the most free memory, unless that is too little, as it is while all of them train."""
+    gpus = sorted(devices.visible_gpus(), key=lambda gpu: -gpu.free)
+    if not gpus:
+        return None
+    with contextlib.suppress(InputError):
+        (device,) = devices.gpu_devices(gpus[:1], None)
+        if device.memory >= 2 * tensor_path(saved.checkpoint, WEIGHTS).stat().st_size:
+            return device
+    say(f"No GPU has more than {size(gpus[0].free)} free, so the model runs on the CPU.", "yellow")
+    return None
+
+
+def _claim(gpu: Device | None) -> Device:
+    """That GPU if TensorFlow can use it, else the CPU."""
+    if gpu:
+        with contextlib.suppress(InputError):
+            claim(gpu)
+            return gpu
+    (cpu,) = devices.cpu_devices(1, None)
+    claim(cpu)
+    reserve(cpu)
+    return cpu
 
 
 @contextlib.contextmanager
-def _session(saved: Saved) -> Iterator["Session"]:
-    """On the GPU with the most free memory, else on the CPU."""
-    gpus = sorted(devices.visible_gpus(), key=lambda gpu: -gpu.free)[:1]
-    device = (devices.gpu_devices(gpus, None) if gpus else devices.cpu_devices(1, None))[0]
+def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     terminal = os.dup(2)
     with open(os.devnull, "w") as nothing:  # As it loads, TensorFlow prints whatever its log level.
         os.dup2(nothing.fileno(), 2)
         try:
-            claim(device)
-            reserve(device)
+            device = _claim(gpu)
             import tensorflow as tf
 
             from mgpu.inference.session import Session
         finally:
             os.dup2(terminal, 2)
-    say(f"Model: {saved.checkpoint}")
+    if gpu and not device.gpu:
+        say("TensorFlow cannot use the GPU, so the model runs on the CPU. `mgpu doctor` says why.", "yellow")
+    say(f"Model: {saved.checkpoint}" + (f", on GPU {device.gpu}" if device.gpu else ""))
     try:
         yield Session(saved)
     except tf.errors.ResourceExhaustedError:
-        hint = "Use the host's memory with CUDA_VISIBLE_DEVICES set to nothing" if gpus else "Ask for less"
-        raise MgpuError(f"The device ran out of memory. {hint}.") from None
+        on_host = "Use the host's memory with CUDA_VISIBLE_DEVICES set to nothing"
+        raise MgpuError(
+            f"The device ran out of memory. {on_host if device.gpu else 'Ask for less'}."
+        ) from None
+
+
+def _as_valid(data: DataSettings, files: Any) -> Any:
+    """`files`, checked as a value of `data.valid`. The run's other files need not exist any more."""
+    try:
+        return data.__pydantic_validator__.validate_assignment(data.model_copy(), "valid", files).valid
+    except ValidationError as error:
+        raise InputError("\n".join(explain(error, "data"))) from None
 
 
 def evaluate(saved: Saved, words: Sequence[str]) -> None:
@@ -85,29 +118,30 @@ def evaluate(saved: Saved, words: Sequence[str]) -> None:
     flag = click.Option(["--json", "as_json"], is_flag=True, help="Print the scores as JSON.")
     options, given = _parse("evaluate", task.decoding, words, flag)
     files = given["files"][0] if len(given["files"]) == 1 else given["files"] or data.valid
-    if data.train and not files:
-        raise InputError("This run has no data.valid. Name the files to evaluate on, after the run.")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        if files:
-            files = _checked(type(data), {"valid": files}, "data").valid
-        else:
-            files = stack.enter_context(splits(task))["valid"]
-        copy_learnt(saved.learnt, folder := Path(scratch))
-        with messages.status("Reading the data"):
+        files = _as_valid(data, files) if files else stack.enter_context(splits(task)).get("valid")
+        if not files:
+            raise InputError("This run has no data.valid. Name the files to evaluate on, after the run.")
+        with messages.status("Reading the data"), filling(folder := Path(scratch)):
+            copy_learnt(saved.learnt, folder)
             note = task.store(folder, "valid", files)
         say(f"Data: {note}")
         examples = task.examples(folder, "valid")
         assert examples is not None
-        session = stack.enter_context(_session(saved))
-        scores = session.measure(examples) | session.generator.score(files, examples, options).scores
-    click.echo(
-        json.dumps(scores) if given["as_json"] else "\n".join(f"{k} {x:.4f}" for k, x in scores.items())
-    )
+        signatures = {f"{name}_signature": text for name, text in task.signatures(files, options).items()}
+        for name, text in signatures.items():
+            say(f"{name} {text}")
+        session = stack.enter_context(_session(saved, _roomiest_gpu(saved)))
+        scores = session.evaluate(files, examples, options)
+    if given["as_json"]:
+        click.echo(json.dumps(scores | signatures))
+    else:
+        click.echo("\n".join(f"{name} {score:.4f}" for name, score in scores.items()))
 
 
 def generate(saved: Saved, words: Sequence[str]) -> None:
     options, given = _parse("generate", saved.recipe.task().generation, words)
-    with _session(saved) as session:
+    with _session(saved, _roomiest_gpu(saved)) as session:
         for text in session.generator.generate(given["files"], options):
             sys.stdout.write(text)
             sys.stdout.flush()
@@ -122,7 +156,7 @@ def export(saved: Saved, out: Path | None) -> None:
             raise InputError(
                 f"{path} is a link, and the export would hold what it points at. Copy that there."
             )
-    with _session(saved) as session:
+    with _session(saved, gpu=None) as session:
         session.export(folder)
         say(f"Exported the signatures {', '.join(session.generator.functions)}.", "green")
     click.echo(folder)

@@ -11,12 +11,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NoReturn
 
-import psutil
-
+from mgpu import limits
 from mgpu.claim import claim, reserve
 from mgpu.data.prepared import splits
 from mgpu.errors import MgpuError
+from mgpu.files import filling
 from mgpu.job import Device, Job
 from mgpu.runs import Saved
 
@@ -32,7 +33,10 @@ def judge(checkpoint: Path) -> dict[str, float]:
 
 
 def _script_score(script: Path, outputs: list[str]) -> float:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".txt") as file:
+    with (
+        filling(Path(tempfile.gettempdir())),
+        tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".txt") as file,
+    ):
         print(*outputs, sep="\n", file=file, flush=True)
         result = subprocess.run([script, file.name], stdout=subprocess.PIPE, errors="replace")
     if result.returncode:
@@ -47,8 +51,9 @@ def _script_score(script: Path, outputs: list[str]) -> float:
 
 def _scores(checkpoint: Path) -> dict[str, float]:
     job, saved = Job.from_environment(), Saved.open(checkpoint, trust=True)
-    cores = sorted({core for device in job.devices for core in device.cores})
-    host = Device(memory=psutil.virtual_memory().total, cores=cores)
+    neighbours = [device for device in job.devices if device.host == job.devices[0].host]
+    cores = sorted({core for device in neighbours for core in device.cores})
+    host = Device(memory=limits.total_memory(), cores=cores, cpu_quota=limits.cpu_quota())
     claim(host)
     reserve(host)
     from mgpu.inference.session import Session
@@ -61,10 +66,16 @@ def _scores(checkpoint: Path) -> dict[str, float]:
     return scored.scores | ({"script": _script_score(script, scored.outputs)} if script else {})
 
 
-if __name__ == "__main__":
+def _main() -> NoReturn:
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever the model's own code prints goes to the log, and not into the answer.
     try:
-        print(json.dumps(_scores(Path(sys.argv[1]))), flush=True)
+        print(json.dumps(_scores(Path(sys.argv[1]))), file=answer, flush=True)
     except (MgpuError, OSError) as error:
-        print(error, flush=True)
+        print(error, file=answer, flush=True)
         os._exit(1)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

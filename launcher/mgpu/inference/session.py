@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from mgpu.data.prepared import copy_learnt
 from mgpu.engine.chain import field_specs
 from mgpu.engine.feed import collate, noise_keys
 from mgpu.errors import InputError
+from mgpu.files import filling
 from mgpu.inference.trained import LOSS, Trained
 from mgpu.model import Examples, Generator
 from mgpu.runs import Saved
@@ -23,33 +25,54 @@ class Session:
     def __init__(self, saved: Saved) -> None:
         self._saved, task = saved, saved.recipe.task()
         self._trained = Trained(task, saved.learnt, saved.checkpoint)
-        generator = task.generator(saved.learnt, self._trained)
-        if generator is None:
-            raise InputError(f"The model {saved.recipe.model.name} can only be trained: it has no generator.")
-        self.generator: Generator = generator
+        self._generator = task.generator(saved.learnt, self._trained)
+
+    @property
+    def generator(self) -> Generator:
+        if self._generator is None:
+            name = self._saved.recipe.model.name
+            raise InputError(f"The model {name} has no generator, so it can only be trained and evaluated.")
+        return self._generator
+
+    def evaluate(self, files: Any, examples: Examples, options: Any) -> dict[str, float]:
+        """All that `measure` finds, and the task's metrics."""
+        scores = self.measure(examples)
+        if self._generator:
+            scores |= self._generator.score(files, examples, options).scores
+        return scores
 
     def measure(self, examples: Examples) -> dict[str, float]:
         """The loss per token, as validation finds it, and the generator's measures."""
-        train, streams, trained = self._saved.recipe.train, examples.order == "streams", self._trained
-
-        def starts(rows: int) -> dict[str, list[tf.Tensor]]:
-            return {layer.name: layer.initial_state(rows) for layer in trained.carrying if streams}
+        trained, generator = self._trained, self._generator
 
         def tally(fields: dict[str, tf.Tensor], states: Any) -> Any:
             values = trained.values(fields, states)
-            return values[LOSS], self.generator.measures(values), values.states
+            return values[LOSS], generator.measures(values) if generator else {}, values.states
 
-        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), starts(1))
+        specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), self._starts(1))
         function = trained.function(tally, fields=field_specs(examples), states=specs)
-        batches = fixed_batches(examples, train.batch_size if streams else _ROWS)
-        states, sums, counts = starts(len(batches[0])), Counter[str](), Counter[str]()
+        batch_size = self._saved.recipe.train.batch_size
+        if examples.order == "streams":  # The batch size decides where each stream starts.
+            return self._means(function, examples, batch_size)
+        rows = min(batch_size, _ROWS)
+        while rows > 1:
+            try:
+                return self._means(function, examples, rows)
+            except tf.errors.ResourceExhaustedError:
+                rows //= 2
+        return self._means(function, examples, 1)
+
+    def _starts(self, rows: int) -> dict[str, list[tf.Tensor]]:
+        return {layer.name: layer.initial_state(rows) for layer in self._trained.carrying}
+
+    def _means(self, tally: Callable[..., Any], examples: Examples, batch_size: int) -> dict[str, float]:
+        batches, streams = fixed_batches(examples, batch_size), examples.order == "streams"
+        states, sums, counts = self._starts(len(batches[0])), Counter[str](), Counter[str]()
         for indices in batches:
             rows, lengths = len(batches[0] if streams else indices), examples.lengths[indices]
-            fields = collate(
-                examples, indices, noise_keys(indices, train.seed, 0), 0, rows, lengths.max(axis=0)
-            )
-            loss, measures, ends = function(fields, states)
-            states = ends if streams else states
+            keys = noise_keys(indices, self._saved.recipe.train.seed, 0)
+            fields = collate(examples, indices, keys, 0, rows, lengths.max(axis=0))
+            loss, measures, states = tally(fields, states if streams else self._starts(rows))
             for name, (total, count) in {"loss": (loss, lengths[:, -1].sum()), **measures}.items():
                 sums.update({name: float(total)})
                 counts[name] += int(count)
@@ -58,11 +81,11 @@ class Session:
     def export(self, folder: Path) -> None:
         """A SavedModel with one signature for each function. It gets its name once it is complete."""
         module, functions = tf.Module(), self.generator.functions
-        module.weights = self._trained.variables
+        module.weights = list(self._trained.variables.values())
         for name, function in functions.items():
             setattr(module, name, function)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        with filling(folder), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             partial = Path(scratch, "model")
             tf.saved_model.save(module, str(partial), signatures=functions)
             copy_learnt(self._saved.learnt, partial / "assets.extra")

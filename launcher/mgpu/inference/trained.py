@@ -14,8 +14,10 @@ from mgpu.layers.tracing import Options, bound, times, tracing
 from mgpu.model import NOISE, PADDING, Block, Link, Lookup, Loss, Task
 from mgpu.tensor_files import TensorFile
 
-LOSS, LOGITS = "loss", "logits"
-"""Names in `Values`: the summed loss of any chain, and the logits of one that ends in a `Loss`."""
+LOSS, LOGITS = "<loss>", "logits"
+"""Names in `Values`: the summed loss of any chain, and the logits of one that ends in a `Loss`.
+
+The first has brackets because a block may well call its own costs `loss`."""
 
 
 class Values(dict[str, tf.Tensor]):
@@ -33,25 +35,33 @@ class Values(dict[str, tf.Tensor]):
                 self[name] = tf.zeros([1], tf.int64)
             case Block() as block:
                 self._run(block)
-            case Lookup(table=table, ids=ids):
-                vectors = tf.gather(table.rows.value, tf.maximum(self[ids], 0))
-                self[name] = tf.where(self[ids][..., None] == PADDING, 0.0, vectors)
+            case Lookup(table=table, ids=field):
+                ids = tf.cast(self[field], tf.int32)
+                inside = tf.clip_by_value(ids, 0, table.size - 1)
+                self[name] = tf.where((ids == inside)[..., None], tf.gather(table.rows.value, inside), 0.0)
             case Loss(layer=layer, hidden=hidden) if name == LOGITS:
                 self[name] = times(self[hidden], layer.table.rows.value, transposed=True) + layer.bias.value
-            case Loss(layer=layer, hidden=hidden, targets=targets) if name == LOSS:
-                flat, ids = tf.reshape(self[hidden], [-1, layer.table.width]), tf.reshape(self[targets], [-1])
-                normaliser, expected = tf.unstack(
-                    layer.score(flat, layer.table.rows.value, layer.bias.value, ids)[1]
-                )
-                self[name] = tf.reduce_sum(tf.where(ids == PADDING, 0.0, normaliser - expected))
+            case Loss() as loss if name == LOSS:
+                self[name] = self._cross_entropy(loss)
             case total if name == LOSS:
                 self[name] = tf.reduce_sum(self[total.reads[0]])
             case _:
                 raise KeyError(name)
         return self[name]
 
+    def _cross_entropy(self, loss: Loss) -> tf.Tensor:
+        layer, targets = loss.layer, tf.cast(tf.reshape(self[loss.targets], [-1]), tf.int32)
+        hidden = tf.reshape(self[loss.hidden], [-1, layer.table.width])
+        _, statistics = layer.score(hidden, layer.table.rows.value, layer.bias.value, targets)
+        normaliser, expected = tf.unstack(statistics)
+        losses = normaliser - expected
+        if loss.scales:
+            losses *= tf.cast(tf.reshape(self[loss.scales], [-1]), tf.float32)
+        return tf.reduce_sum(tf.where(targets == PADDING, 0.0, losses))
+
     def _run(self, block: Block) -> None:
-        inputs = [self[name] for name in block.reads]
+        # Keras keeps a mask as an attribute of its tensor. Training passes none between blocks, so drop it.
+        inputs = [tf.identity(self[name]) for name in block.reads]
         if block.carries_state:
             inputs += self.states.get(block.name) or block.layer.initial_state(tf.shape(inputs[0])[1])
         outputs = tf.nest.flatten(block.layer(*inputs, training=False))
@@ -67,14 +77,19 @@ class Trained:
             self.chain = list(task.network(folder).chain)
         self.layers = {link.name: link.layer for link in self.chain if isinstance(link, Block)}
         self.carrying = [link.layer for link in self.chain if isinstance(link, Block) and link.carries_state]
-        self._weights = list({weight.path: weight for link in self.chain for weight in link.weights}.values())
-        file = TensorFile(tensor_path(checkpoint, WEIGHTS))
-        file.require({weight.path: tuple(weight.shape) for weight in self._weights})
-        self.variables = []
-        for weight in self._weights:
-            values = np.empty(weight.shape, np.float32)
-            file.read(weight.path, 0, values.ravel())
-            self.variables.append(tf.Variable(values, trainable=False, name=weight.path))
+        self._file = TensorFile(tensor_path(checkpoint, WEIGHTS))
+        self._weights()
+        self.variables: dict[str, tf.Variable] = {}
+        for path, shape in self._file.shapes.items():
+            values = np.empty(shape, np.float32)
+            self._file.read(path, 0, values.ravel())
+            self.variables[path] = tf.Variable(values, trainable=False, name=path)
+
+    def _weights(self) -> dict[str, keras.Variable]:
+        """Those that the layers have made so far, by path. The checkpoint must have each of them."""
+        weights = {weight.path: weight for link in self.chain for weight in link.weights}
+        self._file.require({path: tuple(weight.shape) for path, weight in weights.items()})
+        return weights
 
     def values(self, given: dict[str, tf.Tensor], states: dict[str, Tensors] | None = None) -> Values:
         """For use inside a `function`."""
@@ -84,10 +99,15 @@ class Trained:
         """`body` as a TensorFlow function of tensors like `specs`, in which layers have their weights."""
 
         def traced(*arguments: Any) -> Any:
-            values = [variable.read_value() for variable in self.variables]
             # Plain operations run wherever TensorFlow does, and on any shape without compiling.
-            with tracing(Options(training=False, fuse=False)), bound(self._weights, values):
-                return body(*arguments)
+            with tracing(Options(training=False, fuse=False)):
+                if len(self._weights()) < len(self.variables):
+                    # Keras's own layers make their weights when they are first called.
+                    with tf.__internal__.FuncGraph("discarded").as_default(), bound([], []):
+                        body(*arguments)
+                weights = self._weights()
+                with bound([*weights.values()], [self.variables[path].read_value() for path in weights]):
+                    return body(*arguments)
 
         signature = [
             tf.TensorSpec.from_spec(spec, name) if isinstance(spec, tf.TensorSpec) else spec

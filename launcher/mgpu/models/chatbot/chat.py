@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -33,17 +34,19 @@ class Chat(Generator):
 
     def generate(self, inputs: Sequence[Path], options: Generation) -> Iterator[str]:
         chance, state = np.random.default_rng(options.seed), self._predict.start
-        prompt = "> " * (not inputs and sys.stdin.isatty())
+        prompt = "> " if not inputs and sys.stdin.isatty() else ""
         yield prompt
         for words in given_sentences(inputs):
             if words == ["--reset"]:
                 state = self._predict.start
-            elif words and words[0].startswith("--"):
+            elif words and re.match("--[a-z]", words[0]):  # A dash before a space is speech.
                 change = {words[0][2:].replace("-", "_"): " ".join(words[1:])}
                 try:
                     options = Generation.model_validate(options.model_dump() | change)
                 except ValidationError as error:
                     print(*explain(error), sep="\n", file=sys.stderr)
+                if "seed" in change:
+                    chance = np.random.default_rng(options.seed)
             else:
                 scores, state = self._read(f"> {' '.join(words)}\n> ", state)
                 reply = ""

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mgpu.engine.feed import noise_keys
 from mgpu.errors import InputError
-from mgpu.files import unused
+from mgpu.inference.outputs import new_file
 from mgpu.inference.trained import Trained, Values, unfold
 from mgpu.layers.noise import at_site, at_time, draw
 from mgpu.model import PADDING, Generator
@@ -100,5 +100,6 @@ class Composer(Generator):
         for rows in np.split(np.arange(len(z)), range(_ROWS, len(z), _ROWS)):
             given = (z[rows].astype(np.float32), options.temperature, noise_keys(rows, options.seed, 0))
             for tokens in self.functions["decode"](*given)["tokens"].numpy().swapaxes(0, 1):
-                write_midi(tokens, path := unused(options.output_dir / "trio.mid"))
+                with new_file(options.output_dir / "trio.mid") as path:
+                    write_midi(tokens, path)
                 yield f"{path}\n"

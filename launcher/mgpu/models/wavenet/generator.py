@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mgpu.data import audio
 from mgpu.engine.feed import noise_keys
-from mgpu.files import unused
+from mgpu.inference.outputs import new_file
 from mgpu.inference.trained import LOGITS, Trained, Values, unfold
 from mgpu.layers.noise import at_time, draw
 from mgpu.model import PADDING, Generator
@@ -73,5 +73,6 @@ class Synthesiser(Generator):
             start = np.tile(quantise(sound[-reach:], *coding).astype(np.int32)[:, None], len(rows))
             count, keys = max(round(options.seconds * rate), 1), noise_keys(rows, options.seed, number)
             for ids in self.functions["extend"](start, count, options.temperature, keys)["samples"].numpy().T:
-                audio.write(path := unused(options.output_dir / "wavenet.wav"), restore(ids, *coding), rate)
+                with new_file(options.output_dir / "wavenet.wav") as path:
+                    audio.write(path, restore(ids, *coding), rate)
                 yield f"{path}\n"
