@@ -6,13 +6,13 @@ device. This module does not import TensorFlow, so a task can check its settings
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from mgpu.data.sources import stamp
 from mgpu.errors import InputError
 from mgpu.recipe.settings import Settings
 
@@ -178,6 +178,24 @@ class Generator(ABC):
         return Scored()
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """Which token each row of some weights stands for. Fine-tuning matches the base's rows by it."""
+
+    name: str
+    """What the tokens are, for messages: "words"."""
+    ids: Mapping[str, int]
+    weights: Mapping[str, int]
+    """Each weight's name, as in a checkpoint, and the axis that has one entry for each id."""
+
+
+def _named_files(value: Any) -> list[Path]:
+    """The paths in a key that was declared without a type, and so holds them as text."""
+    if isinstance(value, list | tuple):
+        return [path for item in value for path in _named_files(item)]
+    return [Path(value)] if isinstance(value, str) and os.path.exists(value) else []
+
+
 class Task(ABC):
     """A model with its data. A recipe's `model.name` names a callable that returns one.
 
@@ -195,25 +213,39 @@ class Task(ABC):
     """Suffixes of stored files that another processor or library may round differently. A resume does not
     compare them, so `store` should also write a digest of the files that they come from."""
 
+    fixed_by_base: ClassVar[tuple[str, ...]] = ()
+    """Keys such as `data.use_ulaw` that change what the weights mean, but no shape. Fine-tuning refuses a
+    value that differs from its base's."""
+
     decoding: ClassVar[type[Settings]] = Settings
     generation: ClassVar[type[Settings]] = Settings
     """These two are the options of `mgpu evaluate` and `mgpu generate`."""
 
     def preparation(self) -> Sequence[Any]:
-        """Everything that `learn` and `store` depend on. A path stands for its file's contents."""
+        """Everything that `learn` and `store` depend on. A path stands for all that lies there."""
         values = [x for section in (self.model, self.data) for key, x in section if key != "import_from"]
-        flat = [x for value in values for x in (value if isinstance(value, list | tuple) else [value])]
-        return [stamp(sorted(x.rglob("*"))) if isinstance(x, Path) and x.is_dir() else x for x in flat]
+        return [*values, *(path for key in self.data.files for path in _named_files(getattr(self.data, key)))]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         """Writes the built-in data. Returns the files of each split."""
         raise InputError("This model has no built-in sample. Set data.train.")
 
     def learn(self, folder: Path, files: Any) -> None:  # noqa: B027
-        """Writes what the training data decides, such as dictionaries, as `*.json` or `*.model` files.
+        """Writes what the training data decides, such as dictionaries or the statistics of features.
 
-        These are kept with the run. `network` and `generator` may read nothing else from `folder`.
+        These files are kept with the run. `network` and `generator` may read nothing else from `folder`.
         """
+
+    def inherit(self, folder: Path, files: Any) -> str:
+        """Takes the place of `learn` under `train.init_from`. `folder` already has what the base learnt.
+
+        A task that changes a vocabulary here also gives `vocabularies`. Returns a note, which may be empty.
+        """
+        return ""
+
+    def vocabularies(self, folder: Path) -> Sequence[Vocabulary]:
+        """Those that the learnt files in `folder` describe. It may be the base's."""
+        return []
 
     @abstractmethod
     def store(self, folder: Path, split: Split, files: Any) -> str:

@@ -106,6 +106,10 @@ class TensorFile:
                     "Use the same model keys."
                 )
 
+    def mapped(self, name: str) -> np.ndarray:
+        """A tensor whose elements are read only when they are used."""
+        return np.memmap(self._path, np.float32, "r", self._offsets[name], self.shapes[name])
+
     def read(self, name: str, start: int, into: np.ndarray) -> None:
         with self._path.open("rb") as file:
             file.seek(self._offsets[name] + 4 * start)

@@ -63,6 +63,11 @@ def files_in(source: Path, suffixes: Collection[str], skipped: Skipped | None = 
     return found
 
 
+def all_files(folder: Path) -> list[Path]:
+    """Also the hidden ones, and those that links lead to."""
+    return sorted({*folder.rglob("*"), *_walk(folder, {folder.resolve()}, Skipped())})
+
+
 def _walk(folder: Path, trees: set[Path], skipped: Skipped) -> Iterator[Path]:
     """Follows links that lead out of the `trees`, which are walked anyway. A broken link counts as a file."""
     try:
@@ -109,14 +114,19 @@ def in_order(
     yield from ((item, future.result()) for item, future in waiting)
 
 
+def identity(path: Path) -> str:
+    """Changes when a file is written or replaced. `cp -p` and `touch` can set back only its `mtime`."""
+    facts = path.stat()
+    return f"{facts.st_size} {facts.st_mtime_ns} {facts.st_ctime_ns} {facts.st_ino} {facts.st_mode}"
+
+
 def stamp(paths: Iterable[Path]) -> str:
-    """A hash of the files' names, sizes and times, for collections that are too large to read each launch."""
+    """A hash of the files' names and identities, for collections that are too large to read each launch."""
     total = hashlib.sha256()
     for path in paths:
         total.update(os.fsencode(path) + b"\0")
         with suppress(OSError, ValueError):
-            facts = path.stat()
-            total.update(f"{facts.st_size} {facts.st_mtime_ns} {facts.st_mode}\0".encode())
+            total.update(f"{identity(path)}\0".encode())
     return total.hexdigest()
 
 

@@ -6,7 +6,7 @@ import json
 import reprlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -71,6 +71,17 @@ class Dictionary:
         """Without the ids that a table of `size` rows lacks. Their tokens become unknown."""
         return self if size is None else type(self)({t: i for t, i in self.ids.items() if i < size})
 
+    def extended(self, counts: Counter[str]) -> Self:
+        """With ids after the last for the tokens that it lacks, commonest first."""
+        new = [token for token, _ in counts.most_common() if token not in self.ids]
+        return type(self)(self.ids | dict(zip(new, itertools.count(self.size))))
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The ids, with the two marks named alike in both kinds of dictionary, and unlike any token."""
+        marks = {"end mark": END, "unknown mark": self.unknown}
+        return marks | {token: i for token, i in self.ids.items() if i not in marks.values()}
+
     def encode(self, tokens: list[str]) -> list[int]:
         return [*map(self.ids.get, tokens, itertools.repeat(self.unknown)), END]
 
@@ -80,6 +91,12 @@ class Dictionary:
 
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self._tokens.get(i, "<UNK>") for i in itertools.takewhile(lambda i: i != END, ids)]
+
+
+def unknown_note(counts: Counter[str], known: Container[str], what: str, fix: str) -> str:
+    """Says how much of the training text an inherited vocabulary lacks. Empty if it lacks nothing."""
+    unknown = sum(count for token, count in counts.items() if token not in known)
+    return f"{unknown:,} of {counts.total():,} {what} in training are unknown ({fix})" if unknown else ""
 
 
 def write_ids(path: Path, rows: Iterable[list[int] | np.ndarray]) -> np.ndarray:

@@ -47,6 +47,9 @@ class Characters:
             counts.update({int(code): int(found[code]) for code in np.flatnonzero(found)})
         return cls("".join(chr(code) for code in sorted(counts, key=lambda code: (-counts[code], code))))
 
+    def extended(self, other: "Characters") -> Self:
+        return type(self)("".join(dict.fromkeys(self.known + other.known)))
+
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls("".join(json.loads((folder / _FILE).read_bytes())))

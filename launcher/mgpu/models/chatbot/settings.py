@@ -20,9 +20,11 @@ class Data(DataSettings):
     train: InputPath | None = None
     """A folder of UTF-8 `.txt` and `.bz2` files, or one file. A turn is a line that starts with `> `."""
     valid: InputPath | None = None
-    """The same, for validation. Characters that the training text lacks are dropped."""
+    """The same, for validation. Characters that the training text lacks are counted, and left out."""
     seq_length: Count = 50
     """Characters that each row reads in a step. Its state carries on to the next."""
+    extend_vocabulary: bool = False
+    """Under `train.init_from`, add the training text's new characters to the base's."""
 
 
 class Generation(Sampling):

@@ -9,7 +9,7 @@ import numpy as np
 
 from mgpu.data.sources import stamp
 from mgpu.data.text import map_ids, padded_rows
-from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task
+from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.deepspeech import corpus, features, sample
 from mgpu.models.deepspeech.manifest import Alphabet, clips
 from mgpu.models.deepspeech.settings import Data, Decoding, Model
@@ -68,6 +68,17 @@ class DeepSpeech(Task):
         (folder / "alphabet.json").write_text(
             json.dumps([*(Alphabet.read(path) if path else Alphabet.DEFAULT).characters])
         )
+
+    def inherit(self, folder: Path, files: Sequence[Path]) -> str:
+        if self.data.alphabet_config_path:
+            self.learn(folder, files)
+        return ""
+
+    def vocabularies(self, folder: Path) -> list[Vocabulary]:
+        ids = {label: i for i, label in enumerate([*_alphabet(folder).characters, "blank"])}
+        return [
+            Vocabulary("characters and the blank", ids, {"layer6.dense/kernel": 1, "layer6.dense/bias": 0})
+        ]
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
         return corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)

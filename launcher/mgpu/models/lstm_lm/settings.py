@@ -37,6 +37,8 @@ class Data(DataSettings):
     """The same, for validation."""
     seq_length: Count = 32
     """Words in an example. Each starts from a zero state."""
+    extend_vocabulary: bool = False
+    """Under `train.init_from`, add the training text's new words to the base's."""
 
 
 class Generation(Sampling):

@@ -1,13 +1,14 @@
 """The language model as a task: one stream of words, cut into windows."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mgpu.data.lines import prose
-from mgpu.data.text import Dictionary, write_ids
-from mgpu.model import Examples, Generator, Network, Split, Task
+from mgpu.data.text import Dictionary, unknown_note, write_ids
+from mgpu.model import Examples, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.language import sample
 from mgpu.models.language.windows import Windows, check_length
 from mgpu.models.lstm_lm.settings import Data, Generation, Model
@@ -21,7 +22,13 @@ class LstmLm(Task):
 
     def preparation(self) -> Sequence[Any]:
         train = self.data.train or sample.SOURCE
-        return [train, self.data.valid, self.model.vocab_size, self.data.seq_length]
+        return [
+            train,
+            self.data.valid,
+            self.model.vocab_size,
+            self.data.seq_length,
+            self.data.extend_vocabulary,
+        ]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         paragraphs = sample.paragraphs(sample.pages().lower())
@@ -30,6 +37,22 @@ class LstmLm(Task):
     def learn(self, folder: Path, files: Path) -> None:
         words = Dictionary.build(tokens for tokens, _ in prose(files))
         words.capped(self.model.vocab_size).write(folder / "words.json")
+
+    def inherit(self, folder: Path, files: Path) -> str:
+        words, fix = Dictionary.read(folder / "words.json"), "data.extend_vocabulary=true adds them"
+        counts = Counter(token for tokens, _ in prose(files) for token in tokens)
+        extended = words.extended(counts)
+        if extended.size > self.model.vocab_size:
+            fix = f"data.extend_vocabulary=true and model.vocab_size={extended.size} add them"
+        words = (extended if self.data.extend_vocabulary else words).capped(self.model.vocab_size)
+        words.write(folder / "words.json")
+        return unknown_note(counts, words.ids, "words", fix)
+
+    def vocabularies(self, folder: Path) -> list[Vocabulary]:
+        weights = {"embedding/rows": 0, "softmax/bias": 0}
+        if not self.model.tie_embeddings:
+            weights["output_projection/rows"] = 0
+        return [Vocabulary("words", Dictionary.read(folder / "words.json").rows, weights)]
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
         encode = Dictionary.read(folder / "words.json").encode

@@ -35,7 +35,7 @@ class MusicVae(Task):
 
     def preparation(self) -> Sequence[Any]:
         stamps = [source and stamp(corpus.files(source)) for source in (self.data.train, self.data.valid)]
-        return [*stamps, self.data.max_tensors_per_notesequence, Path(sample.__file__), Path(trios.__file__)]
+        return [*stamps, self.data.max_tensors_per_notesequence]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         return sample.write(folder)

@@ -63,6 +63,8 @@ class Data(DataSettings):
     """`[SOURCE, TARGET]`: Nematus JSON of either kind. Built from the training text if absent."""
     subwords: Count | None = None
     """Learn this many subwords from both sides of the training text, and undo them in translations."""
+    extend_vocabulary: bool = False
+    """Under `train.init_from`, add the training text's new tokens to the base's."""
     maxlen: Count = 50
     """Pairs with more tokens (or subwords) on a side, or with none, are skipped."""
     maxibatch_size: Count = 20

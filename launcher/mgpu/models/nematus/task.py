@@ -1,6 +1,7 @@
 """Nematus as a task: its data preparation, its network and its sample translations."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from mgpu.data.lines import sentences
-from mgpu.data.text import END, Dictionary
+from mgpu.data.text import END, Dictionary, unknown_note
 from mgpu.errors import InputError
-from mgpu.model import Examples, Fields, Generator, Network, Split, Task
-from mgpu.models.nematus import corpus, sample
+from mgpu.model import Examples, Fields, Generator, Network, Split, Task, Vocabulary
+from mgpu.models.nematus import corpus, sample, words
 from mgpu.models.nematus.corpus import SIDES, Pairs
 from mgpu.models.nematus.settings import Data, Decoding, Model
-from mgpu.models.nematus.words import Subwords, Words, given_dictionary, learn_subwords
+from mgpu.models.nematus.words import Subwords, Words
 
 
 class Nematus(Task):
@@ -34,7 +35,7 @@ class Nematus(Task):
             data.maxlen,
             data.subwords,
             self.model.tie_encoder_decoder_embeddings,
-            Path(sample.__file__),
+            data.extend_vocabulary,
         ]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
@@ -43,7 +44,7 @@ class Nematus(Task):
     def learn(self, folder: Path, files: Sequence[Path]) -> None:
         pairs = corpus.count_pairs(files)
         if self.data.subwords:
-            learn_subwords(folder, files, pairs, self.data.subwords)
+            words.learn_subwords(folder, files, pairs, self.data.subwords)
         for side, dictionary, size in zip(SIDES, self._dictionaries(folder, files), self.sizes, strict=True):
             dictionary.capped(size).write(folder / f"{side}.json")
 
@@ -54,12 +55,52 @@ class Nematus(Task):
             return (
                 [Dictionary.build(itertools.chain(*sides))] * 2 if shared else [*map(Dictionary.build, sides)]
             )
-        source, target = map(given_dictionary, self.data.dictionaries)
+        source, target = map(words.given_dictionary, self.data.dictionaries)
         if shared and source != target:
             raise InputError(
                 "model.tie_encoder_decoder_embeddings needs the same file twice in data.dictionaries."
             )
         return [source, target]
+
+    def inherit(self, folder: Path, files: Sequence[Path]) -> str:
+        if self.data.dictionaries:
+            words.forget_subwords(folder)
+            self.learn(folder, files)
+            return ""
+        if self.data.subwords and not words.has_subwords(folder):
+            raise InputError(
+                "train.init_from: the base has whole tokens, not subwords. Set data.subwords=null."
+            )
+        if self.data.extend_vocabulary and words.has_subwords(folder):
+            words.extend_subwords(folder, itertools.chain(*map(sentences, files)))
+        split = Subwords(folder).split
+        counts = [Counter(token for line in sentences(path) for token in split(line)) for path in files]
+        notes = []
+        for side, own, size in zip(SIDES, counts, self.sizes, strict=True):
+            dictionary, fix = (
+                Dictionary.read(folder / f"{side}.json"),
+                "data.extend_vocabulary=true adds them",
+            )
+            shared = self.model.tie_encoder_decoder_embeddings
+            extended = dictionary.extended(counts[0] + counts[1] if shared else own)
+            if size and extended.size > size:
+                fix = f"data.extend_vocabulary=true and model.{side}_vocab_size={extended.size} add them"
+            dictionary = (extended if self.data.extend_vocabulary else dictionary).capped(size)
+            dictionary.write(folder / f"{side}.json")
+            notes.append(unknown_note(own, dictionary.ids, f"{side} tokens", fix))
+        return "; ".join(filter(None, notes))
+
+    def vocabularies(self, folder: Path) -> list[Vocabulary]:
+        source, target = (Dictionary.read(folder / f"{side}.json").rows for side in SIDES)
+        weights = {"target_embedding/rows": 0, "softmax/bias": 0}
+        if not self.model.tie_decoder_embeddings:
+            weights["output_projection/rows"] = 0
+        if self.model.tie_encoder_decoder_embeddings:
+            return [Vocabulary("tokens", target, weights)]
+        return [
+            Vocabulary("source tokens", source, {"source_embedding/rows": 0}),
+            Vocabulary("target tokens", target, weights),
+        ]
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
         return corpus.store(folder, split, files, self.data.maxlen)

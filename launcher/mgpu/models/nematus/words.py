@@ -51,6 +51,29 @@ def learn_subwords(folder: Path, files: Sequence[Path], pairs: int, size: int) -
     (folder / _FILE).write_bytes(model.getvalue())
 
 
+def has_subwords(folder: Path) -> bool:
+    return (folder / _FILE).exists()
+
+
+def forget_subwords(folder: Path) -> None:
+    (folder / _FILE).unlink(missing_ok=True)
+
+
+def extend_subwords(folder: Path, text: Iterable[list[str]]) -> None:
+    """Makes each new character a subword. No merge is added, so known words are split as before."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto.FromString((folder / _FILE).read_bytes())
+    characters: set[str] = set()
+    for tokens in text:
+        characters.update(*tokens)
+    lowest = min(piece.score for piece in model.pieces)
+    # SentencePiece has no piece for the null character.
+    for character in sorted(characters - {piece.piece for piece in model.pieces} - {"\0"}):
+        model.pieces.add(piece=character, score=lowest - 1)
+    (folder / _FILE).write_bytes(model.SerializeToString())
+
+
 class Subwords:
     """Without learnt subwords, text is taken as it is, and any `@@` marks in it are undone."""
 

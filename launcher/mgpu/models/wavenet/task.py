@@ -36,6 +36,7 @@ class Fragments(Examples):
 class WaveNet(Task):
     generation = Generation
     inexact = (".ids",)
+    fixed_by_base = ("data.use_ulaw", "data.desired_sample_rate", "model.dilation_depth")
 
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
@@ -51,7 +52,7 @@ class WaveNet(Task):
     def preparation(self) -> Sequence[Any]:
         sources = (self.data.train, self.data.valid)
         stamps = [source and stamp(files_in(source, audio.SUFFIXES)) for source in sources]
-        return [*stamps, self._coding, self.length, Path(sample.__file__), Path(waves.__file__)]
+        return [*stamps, self._coding, self.length]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         return sample.write(folder)
