@@ -262,6 +262,20 @@ class Task(ABC):
     def generator(self, folder: Path, trained: Trained) -> Generator | None:
         return None
 
+    def signatures(self, files: Any, options: Any) -> dict[str, str]:
+        """How those `metrics` are computed that have more than one way, for a split and a `decoding`.
+
+        Two scores with different signatures are on different scales.
+        """
+        return {}
+
+    def sound_in_float16(self) -> bool:
+        """Whether activations and scaled gradients stay within float16's range.
+
+        If so, `train.precision: auto` chooses float16 on GPUs that are fast in it and lack bfloat16.
+        """
+        return False
+
     def shorter(self, length: int) -> str | None:
         """The override, as `key=value`, that keeps every padded axis within `length`, if there is one."""
         return None

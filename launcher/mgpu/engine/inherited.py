@@ -32,12 +32,13 @@ def _base_rows(own: Vocabulary, base: Vocabulary, count: int, base_count: int) -
 class Inherited:
     """`read` is a `Reader`. It works on ranges of whole tensors, so every layout gets the same weights."""
 
-    def __init__(self, task: Task, data: Path, checkpoint: Path, shapes: Shapes, fresh: Reader) -> None:
-        """`data` is this run's prepared folder, and `fresh` gives the rows of new tokens."""
+    def __init__(
+        self, task: Task, data: Path, run: Path, checkpoint: Path, shapes: Shapes, fresh: Reader
+    ) -> None:
+        """`data` is this run's prepared folder, and `run` the base. `fresh` gives the rows of new tokens."""
         self._file, self._shapes, self._fresh = TensorFile(tensor_path(checkpoint, WEIGHTS)), shapes, fresh
         self._moved: dict[str, tuple[int, np.ndarray]] = {}
         """The axis that has the tokens and the base's row for each, by the weight's name."""
-        run = checkpoint.parents[1]
         if (prepared_with := inherited_in(data)) and inheritable(prepared_with) != inheritable(run / "data"):
             raise InputError(
                 f"Another run has taken the place of {run} since this launch began. Launch again."

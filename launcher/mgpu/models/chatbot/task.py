@@ -77,6 +77,9 @@ class Chatbot(Task):
     def shorter(self, length: int) -> str | None:
         return f"data.seq_length={length}"
 
+    def sound_in_float16(self) -> bool:
+        return True
+
     def network(self, folder: Path) -> Network:
         from mgpu.layers.cells import Gru, Lstm
         from mgpu.layers.dense import glorot

@@ -14,10 +14,11 @@ from mgpu.data import audio
 from mgpu.data.sources import Originals, Skipped, in_order
 from mgpu.data.text import write_ids
 from mgpu.errors import InputError
+from mgpu.limits import core_count
 from mgpu.models.deepspeech.features import RATE, mfcc
 from mgpu.models.deepspeech.manifest import Alphabet, Clip, clips
 
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS = min(8, core_count())
 _Loaded = tuple[np.ndarray, list[int], int]
 """Features, character ids, and the number of samples."""
 

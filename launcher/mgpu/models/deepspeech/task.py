@@ -89,6 +89,9 @@ class DeepSpeech(Task):
     def shorter(self, length: int) -> str | None:
         return f"data.max_seconds={(length - length % _FRAME_MULTIPLE) / 50:g}" if length >= 50 else None
 
+    def sound_in_float16(self) -> bool:
+        return True
+
     def network(self, folder: Path) -> Network:
         from mgpu.models.deepspeech.network import build
 

@@ -71,6 +71,9 @@ class LstmLm(Task):
     def economies(self) -> list[str]:
         return [] if self.model.tie_embeddings else ["model.tie_embeddings=true"]
 
+    def sound_in_float16(self) -> bool:
+        return True
+
     def network(self, folder: Path) -> Network:
         from keras.initializers import RandomNormal
 

@@ -16,6 +16,7 @@ import numpy as np
 from mgpu.data.order import scramble
 from mgpu.data.sources import Skipped, files_in, in_order
 from mgpu.errors import InputError
+from mgpu.limits import core_count
 from mgpu.models.musicvae.notes import Piece, TooLarge, read_midi, read_tfrecord
 from mgpu.models.musicvae.trios import BARS, windows
 
@@ -64,7 +65,7 @@ def _pieces(
         return
     paths = files(source, skipped)
     size = sum(map(os.path.getsize, filter(os.path.exists, paths)))
-    if (workers := min(len(os.sched_getaffinity(0)), size // _BYTES_PER_WORKER)) < 2:
+    if (workers := min(core_count(), size // _BYTES_PER_WORKER)) < 2:
         yield from ((path.relative_to(source), choose(path)) for path in paths)
         return
     # Spawned, since a fork is unsafe once TensorFlow or MPI has started threads.

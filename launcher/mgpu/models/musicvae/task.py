@@ -48,6 +48,9 @@ class MusicVae(Task):
         path = folder / f"{split}.windows"
         return Trios(path) if path.exists() else None
 
+    def sound_in_float16(self) -> bool:
+        return True
+
     def network(self, folder: Path) -> Network:
         from mgpu.models.musicvae.network import build
 

@@ -84,7 +84,8 @@ def store(folder: Path, split: str, files: Sequence[Path], maxlen: int) -> str:
             f"No pair in {files[0]} and {files[1]} has 1 to {maxlen} tokens on both sides. "
             "Check the files, or raise data.maxlen."
         )
-    skipped = f" ({count - kept:,} skipped: empty, or over {maxlen} tokens)" if kept < count else ""
+    fate = "skipped" if split == "train" else "left out of the loss"
+    skipped = f" ({count - kept:,} {fate}: empty, or over {maxlen} tokens)" if kept < count else ""
     return f"{kept:,} pairs{skipped}"
 
 

@@ -1,6 +1,6 @@
 """The recipe keys of Nematus, under the original tool's names."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -15,6 +15,7 @@ def _pair(value: Any) -> Any:
 
 Pair = Annotated[tuple[InputFile, InputFile], BeforeValidator(_pair)]
 TableSize = Annotated[Count, Field(ge=4)]
+Tokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
 
 
 class Model(ModelSettings):
@@ -54,6 +55,7 @@ class Model(ModelSettings):
 
 class Data(DataSettings):
     files = (*DataSettings.files, "dictionaries")
+    scoring: ClassVar[tuple[str, ...]] = ("bleu_tokenizer",)
 
     train: Pair | None = None
     """`[SOURCE, TARGET]`: line-aligned, tokenised UTF-8. Without it, a synthetic sample serves."""
@@ -69,6 +71,8 @@ class Data(DataSettings):
     """Pairs with more tokens (or subwords) on a side, or with none, are skipped."""
     maxibatch_size: Count = 20
     """Batches that are sorted by length together."""
+    bleu_tokenizer: Tokenizer = "auto"
+    """How sacrebleu splits text for BLEU. `auto` chooses by the reference translations."""
 
     @model_validator(mode="after")
     def _one_vocabulary(self) -> Self:
@@ -82,3 +86,10 @@ class Decoding(Settings):
 
     beam_size: Annotated[Count, Field(le=1024)] = 12
     """Hypotheses that the search keeps for each sentence."""
+
+
+class Evaluation(Decoding):
+    """Scores the translations of a source file against its references. FILES are these two."""
+
+    bleu_tokenizer: Tokenizer | None = None
+    """In place of the run's data.bleu_tokenizer."""

@@ -12,15 +12,15 @@ from mgpu.data.lines import sentences
 from mgpu.data.text import END, Dictionary, unknown_note
 from mgpu.errors import InputError
 from mgpu.model import Examples, Fields, Generator, Network, Split, Task, Vocabulary
-from mgpu.models.nematus import corpus, sample, words
+from mgpu.models.nematus import bleu, corpus, sample, words
 from mgpu.models.nematus.corpus import SIDES, Pairs
-from mgpu.models.nematus.settings import Data, Decoding, Model
+from mgpu.models.nematus.settings import Data, Decoding, Evaluation, Model
 from mgpu.models.nematus.words import Subwords, Words
 
 
 class Nematus(Task):
     metrics: ClassVar = {"bleu": "highest", "chrf": "highest"}
-    decoding = generation = Decoding
+    decoding, generation = Evaluation, Decoding
 
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
@@ -120,7 +120,15 @@ class Nematus(Task):
     def generator(self, folder: Path, trained: Any) -> Generator:
         from mgpu.models.nematus.translator import Translator
 
-        return Translator(folder, trained)
+        return Translator(folder, trained, self.data)
+
+    def signatures(self, files: Sequence[Path], options: Evaluation) -> dict[str, str]:
+        metric = bleu.metric(bleu.references(files), options.bleu_tokenizer or self.data.bleu_tokenizer)
+        return {"bleu": str(metric.get_signature())}
+
+    def sound_in_float16(self) -> bool:
+        """With deep transitions, the first gradients reach 1e11 and more."""
+        return self.model.rnn_enc_transition_depth == 1 and self.model.rnn_dec_base_transition_depth == 2
 
     def shorter(self, length: int) -> str | None:
         return f"data.maxlen={length - 1}"

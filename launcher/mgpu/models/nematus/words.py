@@ -61,7 +61,7 @@ def forget_subwords(folder: Path) -> None:
 
 def extend_subwords(folder: Path, text: Iterable[list[str]]) -> None:
     """Makes each new character a subword. No merge is added, so known words are split as before."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString((folder / _FILE).read_bytes())
     characters: set[str] = set()

@@ -66,6 +66,9 @@ class WaveNet(Task):
             Fragments(folder, split, self.length, self.data.fragment_stride, self.scored) if stored else None
         )
 
+    def sound_in_float16(self) -> bool:
+        return True
+
     def network(self, folder: Path) -> Network:
         from mgpu.models.wavenet.network import build
 
