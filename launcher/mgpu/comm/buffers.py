@@ -35,9 +35,16 @@ def view(flat: tf.Tensor, start: int, count: int) -> tf.Tensor:
     return part
 
 
+def _first_row() -> tf.Tensor:
+    """An index that is made on the device. A constant would be copied there at every call, after a wait."""
+    return zeros([1], tf.int32)
+
+
 def write(target: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     """Overwrites `target`. In a traced function, something must depend on the result."""
-    return tf.raw_ops.InplaceUpdate(x=tf.reshape(target, [1, -1]), i=[0], v=tf.reshape(value, [1, -1]))
+    return tf.raw_ops.InplaceUpdate(
+        x=tf.reshape(target, [1, -1]), i=_first_row(), v=tf.reshape(value, [1, -1])
+    )
 
 
 def add(target: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
@@ -45,7 +52,7 @@ def add(target: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     value = tf.reshape(tf.cast(value, target.dtype), [1, -1])
     if spare := target.shape[0] - value.shape[1]:
         value = tf.pad(value, [[0, 0], [0, spare]])
-    return tf.raw_ops.InplaceAdd(x=tf.reshape(target, [1, -1]), i=[0], v=value)
+    return tf.raw_ops.InplaceAdd(x=tf.reshape(target, [1, -1]), i=_first_row(), v=value)
 
 
 def after(writes: list[tf.Tensor]) -> tf.Tensor:
