@@ -54,7 +54,7 @@ class World:
     def _check(self, ranks: Ranks) -> None:
         values = np.arange(3 * len(ranks), dtype=np.float32)
         found = self.gathered(ranks, self.summed(ranks, tf.multiply(values, self.rank + 1)))
-        if not np.array_equal(np.ravel(found), values * (sum(ranks) + len(ranks))):
+        if not _sums_are_right(np.ravel(found), ranks):
             raise MgpuError(f"The {self._name} transport gave wrong sums among ranks {ranks}.")
 
     def _submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -164,6 +164,11 @@ class World:
         """Gives up the queue and raises `Alarm` on the other ranks. Only `share` works afterwards."""
         self._alarmed, self._control = True, self._spare
         self._raised = [self._alarms.Isend(b"", rank) for rank in range(self.size) if rank != self.rank]
+
+
+def _sums_are_right(found: np.ndarray, ranks: Ranks) -> bool:
+    """Each rank contributed 0, 1, 2 and so on, times one more than its number."""
+    return np.array_equal(found, np.arange(len(found)) * (sum(ranks) + len(ranks)))
 
 
 def pair(one: int, other: int) -> Ranks:
