@@ -12,10 +12,12 @@ import tensorflow as tf
 from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
 from mgpu.comm.world import World
 from mgpu.data.order import fixed_batches, longest
+from mgpu.data.prepared import require_whole
 from mgpu.engine.carry import Carry, starting
 from mgpu.engine.chain import Chain
 from mgpu.engine.executor import Executor
 from mgpu.engine.feed import Batch, Feed, ahead
+from mgpu.engine.inherited import Inherited
 from mgpu.engine.initial import Initial
 from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Optimizer
@@ -48,6 +50,8 @@ class Outcome:
 class Trainer:
     def __init__(self, recipe: Recipe, data: Path, plan: Plan, world: World) -> None:
         self.settings, self.world, self.task = recipe.train, world, recipe.task()
+        self._data = data
+        require_whole(data)
         training, self.validation = self.task.examples(data, "train"), self.task.examples(data, "valid")
         assert training is not None
         self.training: Examples = training
@@ -77,7 +81,12 @@ class Trainer:
         self.optimizer.load(WEIGHTS, Initial(self.settings.seed, self.store.buckets).read)
 
     def load(self, checkpoint: Path, weights_only: bool = False) -> None:
-        for kind in [WEIGHTS] if weights_only else self._parts:
+        if weights_only:
+            base, fresh = self.settings.init_from, Initial(self.settings.seed, self.store.buckets).read
+            assert base is not None
+            inherited = Inherited(self.task, self._data, base, checkpoint, self.store.shapes, fresh)
+            return self.optimizer.load(WEIGHTS, inherited.read)
+        for kind in self._parts:
             file = TensorFile(tensor_path(checkpoint, kind))
             file.require(self._shapes[kind])
             self._parts[kind].load(kind, file.read)
