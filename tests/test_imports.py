@@ -6,7 +6,7 @@ import mgpu
 ROOT = Path(mgpu.__file__).parent
 LAYERS = [
     "errors",
-    "units files loss_scale",
+    "units files limits loss_scale",
     "tensor_files job comm recipe.settings recipe.syntax data.sources",
     "model traces claim pulse",
     "data layers recipe",

@@ -25,8 +25,8 @@ def environment(device: Device) -> dict[str, str]:
     settings = fast_kernels() | {
         "CUDA_VISIBLE_DEVICES": device.gpu or "",
         "KERAS_BACKEND": "tensorflow",
-        "OMP_NUM_THREADS": str(len(device.cores)),
-        "OPENBLAS_NUM_THREADS": str(len(device.cores)),
+        "OMP_NUM_THREADS": str(device.threads),
+        "OPENBLAS_NUM_THREADS": str(device.threads),
     }
     if not device.gpu:  # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
         settings["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
@@ -41,7 +41,7 @@ def claim(device: Device) -> None:
     import tensorflow as tf
 
     tf.debugging.disable_traceback_filtering()  # It slows tracing, and tracebacks go to a log.
-    tf.config.threading.set_intra_op_parallelism_threads(len(device.cores))
+    tf.config.threading.set_intra_op_parallelism_threads(device.threads)
     tf.config.threading.set_inter_op_parallelism_threads(1)
     # Grappler takes seconds at start-up and gains nothing here, and it reorders what the planner counted.
     tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
