@@ -1,9 +1,13 @@
 """The language model with faults on cue, through the same door as a user's model.
 
 FAULT is `kind:ranks:n`, for those ranks' nth batch. It strikes once, and leaves a file at FAULT_MARK.
-Of several cues, each start of the ranks takes the next.
+Of several cues, each start of the ranks takes the next. The kinds that strike in a save take n as its step.
+
+Run as a program, this is the `mgpu` command with a watchdog whose clock runs only during the faults that
+test it. So however slow the machine is, no other pause is taken for a frozen rank.
 """
 
+import contextlib
 import itertools
 import os
 import resource
@@ -30,39 +34,60 @@ def _next_cue():
     return None, None, None
 
 
-def _in_next_save(act, mark):
-    """After this rank has written the weights, and before it writes the optimizer's state."""
+def _clock():
+    """The watchdog's time passes while this file exists."""
+    return Path(os.environ["FAULT_MARK"] + "clock")
+
+
+def _in_save(act):
+    """After this rank has written the weights of the cue's step, and before the optimizer's state."""
     from mgpu.engine import saver
 
-    plain, kinds = saver.fill, []
+    _, number, mark = _CUE
+    write, fill, steps = saver.Saver._write, saver.fill, []
 
-    def fill(path, *more):
-        kinds.append(path.stem)
-        if kinds[-2:] == ["weights", "adam_m"]:
-            saver.fill = plain
-            mark.write_text("saving")
+    def noting(self, partial, step, state):
+        steps.append(step)
+        return write(self, partial, step, state)
+
+    def striking(path, *more):
+        if steps[-1] == number and path.stem == "adam_m" and not mark.exists():
+            mark.touch()
             act()
-        return plain(path, *more)
+        return fill(path, *more)
 
-    saver.fill = fill
+    saver.Saver._write, saver.fill = noting, striking
+
+
+def _dawdle():
+    """Until the launcher below has seen the watchdog's limit pass twice, and has had its SIGTERM."""
+    _clock().touch()
+    while _clock().exists():
+        time.sleep(0.1)
+
+
+def _fill_the_disk():
+    with contextlib.suppress(OSError), open(os.environ["FILLER"], "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
 
 
 _CUE = _next_cue()
+_IN_SAVE = {"die": lambda: os.kill(os.getpid(), signal.SIGKILL), "slow": _dawdle}
 
 
 def _strikes(count):
     kind, number, mark = _CUE
-    if number != count or mark.exists():
+    if kind in _IN_SAVE or number != count or mark.exists():
         return None
     mark.touch()
     if kind == "block":
+        _clock().touch()
         threading.Event().wait()
     if kind == "full":
         resource.setrlimit(resource.RLIMIT_FSIZE, (8, 8))
-    if kind == "die":
-        _in_next_save(lambda: os.kill(os.getpid(), signal.SIGKILL), mark)
-    if kind == "slow":
-        _in_next_save(lambda: time.sleep(1.5 * int(os.environ["MGPU_HANG_SECONDS"])), mark)
+    if kind == "fill":
+        _fill_the_disk()
     if kind in ("grandchild", "raise"):
         sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
         mark.write_text(str(subprocess.Popen(sleeper, start_new_session=True).pid))
@@ -79,6 +104,8 @@ class Faulty(LstmLm):
     def examples(self, folder, split):
         windows, calls = super().examples(folder, split), itertools.count()
         plain = windows.collate
+        if _CUE[0] in _IN_SAVE and split == "train":
+            _in_save(_IN_SAVE[_CUE[0]])
 
         def collate(indices, rows, lengths):
             fault = _strikes(next(calls)) if len(indices) and split == "train" else None
@@ -114,3 +141,29 @@ class Faulty(LstmLm):
         return Network(
             [*body, saboteur, Loss(loss.layer, "sabotaged", loss.targets, loss.mean_over)], causal=True
         )
+
+
+def _launch():
+    from mgpu.cli.main import main
+    from mgpu.cluster.watchdog import Watchdog, hang_seconds
+
+    check, slow = Watchdog.check, []
+
+    def check_during_faults(self, elapsed, training):
+        if not _clock().exists():
+            return check(self, 0, training)
+        if lost := check(self, elapsed, training):
+            _clock().unlink()
+        elif any("_dawdle" in pulse["stack"] for pulse in self.pulses.values()):
+            slow.append(min(elapsed, 1))
+            if sum(slow) > 2 * hang_seconds():
+                signal.raise_signal(signal.SIGTERM)
+                _clock().unlink()
+        return lost
+
+    Watchdog.check = check_during_faults
+    main()
+
+
+if __name__ == "__main__":
+    _launch()

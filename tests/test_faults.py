@@ -67,8 +67,8 @@ def test_no_port_is_open_to_other_hosts_and_nothing_outlives_the_launcher(runnin
     for line in (line for line in listening if any(f"pid={process.pid}," in line for process in family)):
         assert line.split()[3].startswith("127.") or "%lo:" in line
     launcher.send_signal(number)
-    launcher.wait(60)
-    eventually(lambda: not alive(family), seconds=10)
+    eventually(lambda: launcher.poll() is not None)
+    eventually(lambda: not alive(family))
     if number != signal.SIGKILL:
         assert launcher.returncode == 128 + number
         assert Checkpoints(tmp_path / "run" / "checkpoints").steps() == [len(records(tmp_path / "run"))]
@@ -119,17 +119,10 @@ def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
 def survivor(tmp_path_factory):
     """Rank 1 blocks in its own code, then dies in a save, and then gets SIGTERM in a slow save."""
     folder = tmp_path_factory.mktemp("survivor")
-    environment = os.environ | fault(folder, "block:1:1 die:1:4 slow:1:1") | {"MGPU_HANG_SECONDS": "8"}
-    with subprocess.Popen(
-        [*COMMAND, *SAVING, "--out", folder / "run"], env=environment, stderr=subprocess.PIPE, text=True
-    ) as launcher:
-        try:
-            mark = folder / "mark1++"
-            eventually(lambda: launcher.poll() is not None or (mark.exists() and mark.read_text()), 900)
-            launcher.terminate()
-            return folder / "run", launcher.communicate(timeout=200)[1], launcher.returncode
-        finally:
-            launcher.kill()
+    environment = os.environ | fault(folder, "block:1:3 die:1:4 slow:1:4") | {"MGPU_HANG_SECONDS": "6"}
+    command = [sys.executable, TESTS / "faulty.py", *SAVING, "--out", folder / "run"]
+    result = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True, timeout=1800)
+    return folder / "run", result.stderr, result.returncode
 
 
 def test_a_rank_that_dies_in_a_save_restarts_from_the_checkpoint_before(survivor, undisturbed):

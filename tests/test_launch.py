@@ -70,7 +70,7 @@ def test_a_resume_that_would_change_the_training_is_refused(whole, tmp_path):
     assert "model.state_size (16 to 8), train.seed (1 to 2)" in result.stderr
     (tmp_path / "text").write_text("other words " * 50)
     assert (
-        "contents of data.train"
+        f"contents of data.train ({tmp_path}/text)"
         in mgpu("launch", *TINY, *sets(f"data.train={tmp_path}/text"), "--out", run, status=2).stderr
     )
     assert (run / "recipe.yaml").read_bytes() == before

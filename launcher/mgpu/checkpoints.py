@@ -6,6 +6,7 @@ each rank writes its ranges into the shared files. The folder gets its name only
 Format 2 adds `checksums.json`, for those ranges, and a checksum inside `progress.json`.
 """
 
+import contextlib
 import errno
 import functools
 import json
@@ -28,6 +29,8 @@ from mgpu.tensor_files import Damaged, Shapes, Sum, TensorFile, create
 
 FORMAT = 2
 WEIGHTS, CARRIED = "weights", "carried"
+CHECKPOINTED = ".checkpointed"
+"""An empty file in a run folder, from its first checkpoint on. It tells a lost folder from a new one."""
 
 Sums = dict[str, list[Sum]]
 """By the kind of file."""
@@ -49,10 +52,27 @@ class Progress(BaseModel):
     best_loss: float | None = None
     """The best value of the criterion, negated if higher is better."""
     criterion: str = "loss"
+    scale: str | None = None
+    """Identifies the data and the scorer that `best_loss` comes from."""
+    former_bests: list[int] = []
+    """The best steps on earlier scales. Their checkpoints are never pruned."""
     failures: int = 0
     """Validations since the best one."""
     plateaus: int = 0
     """Times that validation has stalled for `train.decay_patience`."""
+
+    def rescale(self, criterion: str, scale: str, assumed: str) -> bool:
+        """Returns whether the scores so far are on another scale, and so are forgotten.
+
+        `assumed` stands in for the scale of a checkpoint that names none.
+        """
+        changed = (self.criterion, self.scale or assumed) != (criterion, scale)
+        self.criterion, self.scale = criterion, scale
+        if changed:
+            self.best_loss, self.failures = None, 0
+            if self.best_step is not None and self.best_step not in self.former_bests:
+                self.former_bests.append(self.best_step)
+        return changed
 
 
 def tensor_path(checkpoint: Path, kind: str) -> Path:
@@ -84,15 +104,31 @@ def _write_progress(checkpoint: Path, progress: Progress, version: int) -> None:
 
 def verify(checkpoint: Path, only: str | None = None) -> None:
     """Reads all files, or `only` one kind. Of format 1, nothing but their shape can be checked."""
-    sums: Sums = {path.stem: [] for path in checkpoint.glob("*.safetensors")} | {WEIGHTS: []}
-    if read_progress(checkpoint).format > 1:
-        try:
-            stored = TypeAdapter(Sums).validate_json(read_small(checkpoint / _SUMS))
-            sums = stored | {kind: stored[kind] for kind in sums}
-        except (ValueError, KeyError):
-            raise Damaged(checkpoint / _SUMS, "is missing or unreadable") from None
+    sums = _read_sums(checkpoint)
     for kind in [only] if only else sums:
-        TensorFile(tensor_path(checkpoint, kind)).verify(sums[kind])
+        if not (path := tensor_path(checkpoint, kind)).exists():
+            raise Damaged(path, f"is missing, or {_SUMS} names it wrongly")
+        TensorFile(path).verify(sums[kind])
+
+
+def _read_sums(checkpoint: Path) -> Sums:
+    if read_progress(checkpoint).format == 1:
+        return {path.stem: [] for path in checkpoint.glob("*.safetensors")} | {WEIGHTS: []}
+    with contextlib.suppress(ValueError):
+        sums = TypeAdapter(Sums).validate_json(read_small(checkpoint / _SUMS))
+        if WEIGHTS in sums and all(kind.isidentifier() for kind in sums):
+            return sums
+    raise Damaged(checkpoint / _SUMS, "is missing or unreadable")
+
+
+def _untouched(checkpoint: Path) -> bool:
+    """Whether it holds nothing but what mgpu wrote. Hidden files are left by file systems and browsers."""
+    try:
+        own = {_PROGRESS, _SUMS, *(tensor_path(checkpoint, kind).name for kind in _read_sums(checkpoint))}
+        names = {path.name for path in checkpoint.iterdir() if not path.name.startswith(".")}
+    except (InputError, OSError):
+        return False
+    return names <= own and not checkpoint.is_symlink()
 
 
 def identity(checkpoint: Path) -> int | None:
@@ -117,6 +153,13 @@ class Checkpoints:
         names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
         return sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
 
+    def require_reachable(self) -> None:
+        if self.folder.is_symlink() and not self.folder.is_dir():
+            raise InputError(
+                f"{self.folder} is a link to {self.folder.readlink()}, which is missing. "
+                "Mount or restore that folder."
+            )
+
     def _first(
         self, steps: Iterable[int], check: Callable[[Path], object]
     ) -> tuple[Progress, dict[int, Damaged]]:
@@ -139,6 +182,7 @@ class Checkpoints:
 
     def latest(self) -> Progress | None:
         """Without reading its tensors."""
+        self.require_reachable()
         return self._first(steps[::-1], lambda _: None)[0] if (steps := self.steps()) else None
 
     def set_aside_damaged(self) -> list[str]:
@@ -171,7 +215,7 @@ class Checkpoints:
 
     def _sweep(self) -> None:
         for path in self.folder.glob("partial*"):
-            if re.fullmatch(r"partial(-[0-9a-f]{8})?", path.name):
+            if re.fullmatch(r"partial-[0-9a-f]{8}", path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
     def begin(self, kinds: dict[str, Shapes]) -> Path:
@@ -210,16 +254,18 @@ class Checkpoints:
     def _link_best(self, progress: Progress) -> None:
         link = self.folder / "next-best"
         link.unlink(missing_ok=True)
+        if (best := self.folder / "best").exists() and not best.is_symlink():
+            best.rename(unused(best))  # `scp -r` and `cp -L` copy a link as the folder that it points to.
         if progress.best_step is not None and self.path(progress.best_step).exists():
             link.symlink_to(self.path(progress.best_step).name)
-            link.replace(self.folder / "best")
-        elif (self.folder / "best").is_symlink():
-            (self.folder / "best").unlink()
+            link.replace(best)
+        elif best.is_symlink():
+            best.unlink()
 
     def _prune(self, progress: Progress, keep: int | None) -> None:
         self._link_best(progress)
         sync(self.folder)
         for step in self.steps()[:-keep] if keep else ():
-            if step != progress.best_step:
+            if step not in (progress.best_step, *progress.former_bests) and _untouched(self.path(step)):
                 self.path(step).rename(self._partial())
         self._sweep()

@@ -14,10 +14,12 @@ from mgpu.claim import claim, reserve
 from mgpu.cluster import mpi, remote, shared_memory
 from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
+from mgpu.files import full_disk
 from mgpu.inference.judge import judge
 from mgpu.job import Job, Reporter
 from mgpu.pulse import WORLD, Pulse
 from mgpu.recipe.load import load
+from mgpu.runs import Marker, read_marker
 
 _MOVED = "--in-its-task"
 
@@ -28,6 +30,8 @@ def _failure(job: Job, rank: int, error: BaseException) -> dict[str, str]:
         traceback.print_exc()
     if isinstance(error, MgpuError):
         return {"cause": "input" if isinstance(error, InputError) else "error", "message": str(error)}
+    if full := full_disk(error):
+        return {"cause": "error", "message": f"Rank {rank} failed. {full}"}
     summary = traceback.format_exception_only(error)[0].strip()[:1000]
     return {
         "cause": "link" if WORLD in traceback.format_exc() else "error",  # As when a peer has died.
@@ -59,17 +63,16 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
         plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
         loop = Loop(trainer, job.run, stop, report, judge, pulse.patient)
-        loop.restore()
+        marker = read_marker(job.run) or Marker()
+        loop.restore(marker.scale, marker.earlier_scale)
         reason = loop.train(job.steps, job.profile)
-    except MgpuError:
-        raise
     except Exception as error:
         # Weights change only after all ranks have finished a step's passes. If this one failed sooner,
         # every rank still has the last step's state, and saving it loses nothing.
         rescue = loop is not None and loop.rescuable
         if not isinstance(error, Alarm):
             failure = _failure(job, rank, error)
-            if isinstance(error, tf.errors.ResourceExhaustedError):
+            if isinstance(error, tf.errors.ResourceExhaustedError) and not full_disk(error):
                 message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
                 failure = {"cause": "memory", "message": message}
             rescue &= failure["cause"] != "link"

@@ -1,8 +1,11 @@
 """Where commands print. Users' text is never read as markup."""
 
+from pathlib import Path
+
 from rich.console import Console
 
-from mgpu.data.prepared import Prepared, prepare
+from mgpu.cli.fine_tuning import prepare_for
+from mgpu.data.prepared import Prepared
 from mgpu.recipe.load import Recipe
 
 results = Console(markup=False, highlight=False, emoji=False)
@@ -13,9 +16,12 @@ def say(text: str, style: str | None = None) -> None:
     messages.print(text, style=style, soft_wrap=True)
 
 
-def prepared(recipe: Recipe) -> Prepared:
+def prepared(recipe: Recipe, run: Path | None = None) -> Prepared:
     with messages.status("Reading the data"):
-        return prepare(recipe.task())
+        data, lines = prepare_for(recipe, run)
+    for line in lines:
+        say(line)
+    return data
 
 
 def say_data(recipe: Recipe, data: Prepared) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mgpu.cli.console import say
 from mgpu.errors import InputError
+from mgpu.files import write_whole
 from mgpu.models.nematus.carry import carry_over
 from mgpu.recipe.load import find, load
 from mgpu.recipe.template import one_line, render
@@ -36,7 +37,11 @@ def init(source: str, out: Path) -> None:
 def _create(out: Path, text: str) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
+        out.touch(exist_ok=False)
     except FileExistsError:
         raise InputError(f"{out} exists already. Name a new file with --out, or remove it.") from None
+    try:
+        write_whole(out, text)
+    except OSError:  # Half a recipe would train another model.
+        out.unlink()
+        raise

@@ -3,17 +3,18 @@
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from mgpu.checkpoints import Checkpoints
-from mgpu.cli import plan
+from mgpu.cli import plan, resume
 from mgpu.cli.console import prepared, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cli.view import View
 from mgpu.cluster import pool, slurm
 from mgpu.cluster.supervisor import OutOfMemory, Stopped, handling_signals, supervise
 from mgpu.cluster.watchdog import Lost, hang_seconds
+from mgpu.engine.course import Course
 from mgpu.errors import InputError, MgpuError
-from mgpu.files import write_whole
+from mgpu.files import cache_folder, filling, write_whole, writing
 from mgpu.job import Job
 from mgpu.plan.planner import Planner
 from mgpu.plan.report import Report
@@ -62,23 +63,30 @@ def launch(options: Options, steps: int | None, out: Path | None, transport: str
 
 
 def _launch(options: Options, run: RunFolder, steps: int | None, transport: str, dry_run: bool) -> None:
-    recipe, patience = options.load(), hang_seconds()
+    resolved, patience = options.resolve(run), hang_seconds()
     devices, hardware, words = options.devices()
     transport = choose_transport(transport, hardware.gpu is not None, len(devices))
-    data = prepared(recipe)
-    recipe, _ = run.resumed(recipe, data)
-    planner = Planner(recipe, data, hardware)
-    report = plan.make(planner)
+    data = prepared(resolved.recipe, run.path)
+    start = resume.start(run, resolved, data)
+    planner = Planner(start.recipe, data, hardware)
+    with filling(cache_folder()):
+        report = plan.make(planner)
     plan.require_fit(report)
-    say_data(recipe, data)
+    say_data(start.recipe, data)
     if dry_run:
+        _say_all(start.notes)
         plan.show(report, words)
         return
 
     with run.claimed():
-        _set_aside_damaged(run.checkpoints)
-        _, progress = run.resumed(recipe, data)  # Another launch may have used the folder meanwhile.
-        run.record(recipe, data)
+        _say_all(run.checkpoints.set_aside_damaged())
+        start = resume.start(run, resolved, data)  # Another launch may have used the folder meanwhile.
+        progress = start.progress
+        _say_all(start.notes)
+        if progress and (reason := Course.of(start.recipe, data.folder, steps).ending(progress)):
+            say("There is nothing to train, so the run stays as it is.", "yellow")
+            _say_finished(run, reason, progress.step)
+            return
         say(f"Devices: {words}")
         say(f"Run: {run.path}" + (f", resuming after step {progress.step}" if progress else ""))
         job = Job(
@@ -90,13 +98,19 @@ def _launch(options: Options, run: RunFolder, steps: int | None, transport: str,
             profile=options.profile,
             hang_seconds=patience,
         )
-        end = _train(job, planner, report, run.checkpoints, options.min_devices)
-    early = ": validation stopped improving" if end["reason"] == "no improvement" else ""
-    say(f"Finished at step {end['step']}{early}. Checkpoints are in {run.checkpoints.folder}.", "green")
+        seen: set[str] = set()
+        with run.recording(start.recipe, data, start.marker, lambda: bool(seen & {"step", "validation"})):
+            end = _train(job, planner, report, run, options.min_devices, seen)
+    _say_finished(run, end["reason"], end["step"])
 
 
-def _set_aside_damaged(checkpoints: Checkpoints) -> None:
-    for warning in checkpoints.set_aside_damaged():
+def _say_finished(run: RunFolder, reason: str, step: int) -> None:
+    early = ": validation stopped improving" if reason == "no improvement" else ""
+    say(f"Finished at step {step}{early}. Checkpoints are in {run.checkpoints.folder}.", "green")
+
+
+def _say_all(warnings: list[str]) -> None:
+    for warning in warnings:
         say(warning, "yellow")
 
 
@@ -122,15 +136,19 @@ def _without_the_lost(
 
 
 def _train(
-    job: Job, planner: Planner, report: Report, checkpoints: Checkpoints, least: int | None
-) -> dict[str, object]:
+    job: Job, planner: Planner, report: Report, run: RunFolder, least: int | None, seen: set[str]
+) -> dict[str, Any]:
+    """Adds the kind of each event to `seen`."""
+    checkpoints = run.checkpoints
     retries = restarts = in_vain = 0
     while True:
         say(f"Plan: {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
-        write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
+        run.require_checkpoints()
+        with writing(job.run):
+            write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
         saved = checkpoints.steps()
         try:
-            with View(job.devices) as view:
+            with View(job.devices, seen) as view:
                 return supervise(job, view.show)
         except OutOfMemory as error:
             retries, tighter = retries + 1, planner.tighter(report)
@@ -143,7 +161,8 @@ def _train(
             )
             report = tighter or report
         except Lost as error:
-            _set_aside_damaged(checkpoints)
+            run.require_checkpoints()
+            _say_all(checkpoints.set_aside_damaged())
             steps = checkpoints.steps()
             restarts, in_vain = restarts + 1, 1 if steps[-1:] > saved[-1:] else in_vain + 1
             origin = f"the checkpoint of step {steps[-1]}" if steps else "the start"

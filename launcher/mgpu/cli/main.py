@@ -89,12 +89,14 @@ def launch(
     from mgpu.cli import script
     from mgpu.cli.launch import launch
     from mgpu.cli.options import Options
+    from mgpu.cli.streams import output_may_close
 
     given = Options(**options)
-    if program := script.program(given.recipe, words):
-        script.launch(given, program, steps, out, transport, dry_run)
-    else:
-        launch(given, steps, out, transport, dry_run)
+    with output_may_close():
+        if program := script.program(given.recipe, words):
+            script.launch(given, program, steps, out, transport, dry_run)
+        else:
+            launch(given, steps, out, transport, dry_run)
 
 
 @mgpu.command(cls=_TakesScript)
@@ -178,14 +180,9 @@ def export(run: Path, trust: bool, out: Path | None) -> None:
 @click.option("--out", type=Path, metavar="FILE", help="By default RUN/report.html.")
 def report(run: Path, out: Path | None) -> None:
     """Write one HTML page on RUN: its curves, memory and time, and what to try next."""
-    from mgpu.files import write_whole
-    from mgpu.report.page import render
-    from mgpu.report.record import Record
+    from mgpu.cli.report import report
 
-    if out and out.suffix not in (".html", ".htm"):
-        raise InputError(f"--out would overwrite {out}. Name a file that ends in .html.")
-    write_whole(out := out or run / "report.html", render(Record.read(run)))
-    click.echo(out)
+    report(run, out)
 
 
 @mgpu.command()
@@ -212,5 +209,8 @@ def main() -> None:
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
     except (MgpuError, OSError) as error:
-        click.echo(f"mgpu: {error}", err=True)
-        sys.exit(getattr(error, "exit_status", InputError.exit_status))
+        from mgpu.files import full_disk
+
+        cause = (full_disk(error) or error) if isinstance(error, OSError) else error
+        click.echo(f"mgpu: {cause}", err=True)
+        sys.exit(getattr(cause, "exit_status", InputError.exit_status))

@@ -9,13 +9,15 @@ from mgpu.cluster.hosts import Entry
 from mgpu.errors import InputError, near_miss
 from mgpu.job import Device
 from mgpu.plan.hardware import Hardware
-from mgpu.recipe.load import Recipe, find, load
-from mgpu.runs import require_asked
+from mgpu.recipe.load import Recipe, find
+from mgpu.recipe.overrides import Resolved, resolve
+from mgpu.recipe.settings import PLACEMENT
+from mgpu.runs import RunFolder, require_asked
 from mgpu.units import parse_size
 
 
 def layout_overrides(text: str) -> list[str]:
-    known, pins = ["data", "stages", "vocab", "microbatches"], {}
+    known, pins = PLACEMENT, {}
     for entry in filter(str.strip, text.split(",")):
         key, _, value = map(str.strip, entry.partition("="))
         if key not in known:
@@ -55,8 +57,13 @@ class Options:
         return None if self.memory is None else parse_size(self.memory)
 
     def load(self) -> Recipe:
+        return self.resolve(None).recipe
+
+    def resolve(self, run: RunFolder | None) -> Resolved:
+        """The recipe, with the overrides that `run` keeps from earlier launches."""
         require_asked(find(self.recipe), self.overrides)
-        return load(find(self.recipe), [*self.overrides, *layout_overrides(self.layout or "")])
+        given = [*self.overrides, *layout_overrides(self.layout or "")]
+        return resolve(find(self.recipe), given, run.earlier() if run else None)
 
     def named_hosts(self) -> list[Entry]:
         if self.hostfile:

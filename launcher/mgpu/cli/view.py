@@ -20,8 +20,9 @@ _LINE_SECONDS = 5
 
 
 class View:
-    def __init__(self, devices: list[Device]) -> None:
-        self._devices = devices
+    def __init__(self, devices: list[Device], seen: set[str]) -> None:
+        """Adds the kind of each event to `seen`."""
+        self._devices, self._seen = devices, seen
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._last, self._printed = 0, -float("inf")
         self._panel: RenderableType = Spinner("dots", "Building the model and trying the largest batch")
@@ -40,6 +41,7 @@ class View:
         self._live.stop()
 
     def show(self, event: dict[str, Any]) -> None:
+        self._seen.add(event["kind"])
         match event["kind"]:
             case "training":
                 self._last = event["last"]

@@ -19,7 +19,10 @@ from mgpu.cluster.watchdog import Lost, Watchdog, hang_seconds
 from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job, parse_event
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+_ECHO_SECONDS = 1
+"""`timeout` and other wrappers pass on a Ctrl-C that the launcher has also had itself."""
+_SAVING = "Stopping after this step, with a checkpoint. Another Ctrl-C stops at once, without one."
 _CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
 """A rank's own doing, and so likely to repeat."""
 
@@ -51,6 +54,8 @@ class _Watch:
     dog: Watchdog
     training: bool = False
     signal: int | None = None
+    interrupted: float | None = None
+    """When the first Ctrl-C came."""
     failure: dict[str, Any] | None = None
     end: dict[str, Any] | None = None
     frozen: Lost | None = None
@@ -84,7 +89,10 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
     watch, other = _Watch(Watchdog(len(job.devices), job.hang_seconds)), []
 
     def on_signal(number: int, _: FrameType | None) -> None:
-        repeated, watch.signal = watch.signal is not None and number == signal.SIGINT, watch.signal or number
+        watch.signal, repeated = watch.signal or number, False
+        if number == signal.SIGINT:
+            watch.interrupted = watch.interrupted or time.monotonic()
+            repeated = time.monotonic() - watch.interrupted > _ECHO_SECONDS
         if repeated or not watch.training:
             orders.close()
         elif not orders.closed:
@@ -108,7 +116,7 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
     ):
         os.close(reading)
         assert keeper.stdout
-        then = time.monotonic()
+        then, warned = time.monotonic(), False
         for line in _lines(keeper.stdout):
             event = parse_event(line)
             if event is None:
@@ -132,6 +140,9 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             else:
                 watch.training |= event["kind"] == "training"
                 show(event)
+            if watch.interrupted and not (warned or job.script or orders.closed):
+                show({"kind": "note", "text": _SAVING})
+                warned = True
             elapsed, then = time.monotonic() - then, time.monotonic()
             if not (job.script or orders.closed) and (frozen := watch.dog.check(elapsed, watch.training)):
                 watch.frozen = frozen

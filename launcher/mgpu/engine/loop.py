@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from mgpu.checkpoints import Checkpoints, identity, read_progress
-from mgpu.data.order import steps_per_epoch, training_batches
+from mgpu.checkpoints import CHECKPOINTED, Checkpoints, identity, read_progress
+from mgpu.data.order import training_batches
+from mgpu.engine.course import Course
 from mgpu.engine.feed import ahead
 from mgpu.engine.metrics import Metrics
 from mgpu.engine.timeline import Timeline
@@ -50,12 +51,13 @@ class Loop:
         self._mark = (time.perf_counter(), self._world.waited)
         self._saved_at = time.monotonic()
         self._started, self._patient = False, patient
-        trainer.saver.patient = patient
+        trainer.saver.patient, trainer.saver.committed = patient, (run / CHECKPOINTED).touch
 
     @property
     def rescuable(self) -> bool:
         """Whether there is progress to save, and the state is that of a whole step."""
-        return self._started and self._trainer.intact and self._trainer.progress.step > 0
+        trainer = self._trainer
+        return self._started and trainer.intact and trainer.progress.step > 0 and not trainer.saver.failed
 
     def _agreed(self, choose: Callable[[], Path | None]) -> Path | None:
         """The checkpoint that rank 0 chooses, of which every rank sees the same copy."""
@@ -70,8 +72,8 @@ class Loop:
             )
         return path
 
-    def restore(self) -> None:
-        """The launcher has verified the latest checkpoint."""
+    def restore(self, scale: str, earlier_scale: str) -> None:
+        """The launcher has verified the latest checkpoint. The scales are those of the run's marker."""
         trainer, checkpoints, source = self._trainer, self._checkpoints, self._settings.init_from
         if path := self._agreed(lambda: next(map(checkpoints.path, checkpoints.steps()[::-1]), None)):
             with self._patient():
@@ -85,16 +87,16 @@ class Loop:
                 trainer.load(path, weights_only=True)
         else:
             trainer.initialise()
-        progress = trainer.progress
-        if progress.criterion != self._settings.criterion:  # Its best so far is on another scale.
-            progress.criterion, progress.best_loss, progress.failures = self._settings.criterion, None, 0
+        if (
+            trainer.progress.rescale(self._settings.criterion, scale, earlier_scale)
+            and not trainer.validation
+        ):
+            trainer.progress.best_step = None  # No later step could replace it.
 
     def train(self, until: int | None, profile: bool = False) -> str:
         """Returns why it ended: `done`, `no improvement` or `stopped`."""
         trainer, settings, progress = self._trainer, self._settings, self._trainer.progress
-        per_epoch = steps_per_epoch(trainer.training, settings.batch_size)
-        last = min(until or settings.max_steps, settings.max_steps, settings.max_epochs * per_epoch)
-        every = per_epoch if settings.validate_every == "epoch" else settings.validate_every
+        course = Course(settings, trainer.training, trainer.validation is not None, until)
         order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
         numbered = enumerate(order, progress.step + 1)
         batches = ahead(
@@ -103,21 +105,23 @@ class Loop:
         if self._world.rank == 0:
             with writing(self._run):
                 self._metrics = Metrics(self._run, progress)
-        self._report("training", step=progress.step, last=last)
+        self._report("training", step=progress.step, last=course.last)
         timeline = Timeline(self._world, self._run, profile)
         self._started, stopped, save = True, False, False
         try:
             while True:
-                improved = not stopped and self._validate_if_due(every)
-                exhausted = progress.failures > settings.patience
-                ending = stopped or exhausted or progress.step >= last
+                if not stopped and course.validation_due(progress):
+                    save |= self._validate()
+                    # A scheduler that has asked for a stop may not wait for one more step.
+                    stopped = any(self._world.share(self._stop.is_set()))
+                ending = "stopped" if stopped else course.ending(progress)
                 self._mark, stalled = (time.perf_counter(), self._world.waited), trainer.saver.stalled
-                if progress.step and (save or improved or ending):
-                    self.save(wait=ending)
+                if progress.step and (save or ending):
+                    self.save(wait=ending is not None)
                 if ending:
-                    return "stopped" if stopped else "no improvement" if exhausted else "done"
-                with timeline.step(progress.step + 1, last):
-                    stopped, save = self._step(batches, per_epoch, stalled)
+                    return ending
+                with timeline.step(progress.step + 1, course.last):
+                    stopped, save = self._step(batches, course.per_epoch, stalled)
         finally:
             if self._metrics:
                 self._metrics.close()
@@ -152,6 +156,7 @@ class Loop:
     def _give_up(self, error: NotFinite, indices: np.ndarray) -> NoReturn:
         """The weights may be what is wrong, so their checkpoint displaces no older one."""
         step, numbers = self._trainer.progress.step, np.sort(indices) + 1
+        self._started = False
         more = f" and {len(numbers) - _NAMED_EXAMPLES} more" * (len(numbers) > _NAMED_EXAMPLES)
         message = (
             f"{error}\nThat step has the examples {', '.join(map(str, numbers[:_NAMED_EXAMPLES]))}{more}, "
@@ -178,12 +183,10 @@ class Loop:
                 self._metrics.write(record)
         self._report(kind, **record)
 
-    def _validate_if_due(self, every: int) -> bool:
+    def _validate(self) -> bool:
         """Returns whether this step is a new best."""
         trainer, progress = self._trainer, self._trainer.progress
-        due = progress.step % every == 0 and progress.step > progress.validated_step
-        if not (due and trainer.validation):
-            return False
+        assert trainer.validation is not None
         scores = {"loss": trainer.evaluate(trainer.validation)}
         if progress.criterion != "loss" or self._settings.valid_script:
             self.save()
@@ -202,5 +205,8 @@ class Loop:
         return improved
 
     def save(self, wait: bool = True) -> None:
+        if self._metrics:
+            with self._patient():
+                self._metrics.sync()
         self._trainer.save(self._checkpoints, wait)
         self._saved_at = time.monotonic()

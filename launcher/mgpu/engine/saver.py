@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from mgpu.checkpoints import Checkpoints, Progress, Sums, tensor_path
 from mgpu.comm.world import World
 from mgpu.errors import MgpuError
 from mgpu.files import writing
+from mgpu.limits import available_memory
 from mgpu.tensor_files import Range, Shapes, fill
 
 
@@ -38,6 +38,10 @@ class Saver:
     def __init__(self, world: World, shapes: dict[str, Shapes]) -> None:
         self.patient: Callable[[], AbstractContextManager[None]] = nullcontext
         """Surrounds each wait for the disk."""
+        self.committed: Callable[[], None] = lambda: None
+        """Called on rank 0's saving thread when a checkpoint has got its name."""
+        self.failed = False
+        """Whether a save has failed, so that another is not worth trying."""
         self.stalled = 0.0
         """Seconds that training has stood still for saves."""
         self._world, self._shapes = world, shapes
@@ -49,8 +53,12 @@ class Saver:
     @contextmanager
     def _stalling(self) -> Iterator[None]:
         start, before = time.perf_counter(), self.stalled
-        with self.patient():
-            yield
+        try:
+            with self.patient():
+                yield
+        except MgpuError:
+            self.failed = True
+            raise
         self.stalled = before + time.perf_counter() - start
 
     def start(
@@ -87,7 +95,7 @@ class Saver:
 
         try:
             size = sum(4 * math.prod(shape) for shapes in self._shapes.values() for shape in shapes.values())
-            if size < psutil.virtual_memory().available // 2:  # Otherwise training waits for the disk.
+            if size < available_memory() // 2:  # Otherwise training waits for the disk.
                 state = {kind: list(ranges) for kind, ranges in state.items()}
                 self._copied.set()
             if not partial.is_dir():
@@ -110,7 +118,8 @@ class Saver:
 
     def written(self) -> bool:
         """Whether this rank has written its share of a save. Raises what went wrong in completing one."""
-        if self._commit and self._commit.done():
+        if self._commit and self._commit.done() and self._commit.exception():
+            self.failed = True
             self._commit.result()
         return self._save is not None and self._save.sums.done()
 
@@ -130,7 +139,9 @@ class Saver:
                 self._world.share(None)
                 raise errors[0]
             if self._world.rank == 0:
-                self._commit = self._thread.submit(_commit, save, [sums for sums, _ in results])
+                self._commit = self._thread.submit(
+                    _commit, save, [sums for sums, _ in results], self.committed
+                )
 
     def finish(self) -> None:
         """All ranks call this together. Returns when the last save is complete."""
@@ -141,7 +152,8 @@ class Saver:
             self._world.share(None)
 
 
-def _commit(save: _Save, shares: list[Sums]) -> None:
+def _commit(save: _Save, shares: list[Sums], then: Callable[[], None]) -> None:
     sums = {kind: sorted({part for share in shares for part in share[kind]}) for kind in shares[0]}
     with writing(save.checkpoints.folder):
         save.checkpoints.commit(save.partial, save.progress, sums, save.keep)
+        then()

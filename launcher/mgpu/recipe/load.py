@@ -48,15 +48,21 @@ class Recipe:
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Recipe:
-    return overridden(_read(path, ()), overrides)
+    return overridden(read(path), overrides)
+
+
+def split_override(override: str) -> tuple[str, str]:
+    """The key, and the text of its value."""
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"--set {override} has no value. Write --set {override}=VALUE.")
+    return key.strip(), text
 
 
 def overridden(sections: Sections, overrides: Sequence[str]) -> Recipe:
     for override in overrides:
-        key, equals, text = override.partition("=")
-        section, dot, name = key.strip().partition(".")
-        if not equals:
-            raise InputError(f"--set {override} has no value. Write --set {override}=VALUE.")
+        key, text = split_override(override)
+        section, dot, name = key.partition(".")
         if not dot:
             section, name = "", section
         sections.setdefault(section, {})[name] = parse_yaml(text, f"--set {key}")
@@ -175,7 +181,8 @@ def _declared(model: ModelSettings) -> dict[str, type[Settings]]:
     return {"model": hints["model"], "data": hints["data"]}
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> Sections:
+def read(path: Path, children: tuple[Path, ...] = ()) -> Sections:
+    """The values of a file over those of its bases, not yet checked."""
     if path.resolve() in children:
         raise InputError(f"{path} extends itself. Remove one `extends` from the loop.")
     if len(children) > DEEPEST:
@@ -186,7 +193,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> Sections:
     base = content.pop("extends", None)
     if not isinstance(base, str | None):
         raise InputError(f"{path}: `extends` should name one recipe, not {reprlib.repr(base)}.")
-    sections = _read(find(base, path.parent), (*children, path.resolve())) if base else {}
+    sections = read(find(base, path.parent), (*children, path.resolve())) if base else {}
     for section, values in content.items():
         if section not in SECTIONS:
             hint = near_miss(str(section), [*SECTIONS, "extends"])

@@ -114,7 +114,7 @@ class Train(Settings):
     precision: Literal["auto", Precision] = "auto"
     """`auto` is bfloat16 on devices with instructions for it, else float32. A resume keeps it."""
     init_from: AnyPath | None = None
-    """A run whose best weights (or latest, if it never validated) start this one."""
+    """A run whose best weights (or latest, if it never validated) and vocabulary start this one."""
     optimizer: Literal["adam", "sgd", "nesterov"] = "adam"
     """Adam uses betas 0.9 and 0.999 and epsilon 1e-8. `nesterov` is SGD with a momentum of 0.9."""
     learning_rate: Positive = 1e-4
@@ -162,6 +162,10 @@ class Train(Settings):
     @property
     def criterion(self) -> str:
         return self.validate_by or ("script" if self.valid_script else "loss")
+
+
+PLACEMENT = ("data", "stages", "vocab", "microbatches")
+"""The keys of `parallel` that `--layout` sets."""
 
 
 class Parallel(Settings):
