@@ -4,15 +4,14 @@ import json
 import re
 import signal
 import subprocess
-import sys
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
-from helpers import COMMAND, TESTS, eventually, mgpu
+from helpers import COMMAND, eventually, mgpu
+from scripting import SCRIPTS, launch, plain_results, python, results, script
 
-SCRIPTS = TESTS / "scripts"
 ON_THE_ENGINE = [
     "text_classifier",
     "language_model",
@@ -39,29 +38,6 @@ MATRIX = {
 }
 
 
-def results(output):
-    lines = [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]
-    found = {name: figures for line in lines for name, figures in line.items()}
-    assert len(found) == len(lines), "a script's output appears once"
-    return found
-
-
-def python(*words, **options):
-    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **options)
-
-
-def launch(folder, *words, status=0):
-    """Scripts print tracebacks of their own, which `helpers.mgpu` would take for mgpu's."""
-    result = python(*COMMAND[1:], "launch", *words, cwd=folder, timeout=1800)
-    assert result.returncode == status, result.stderr
-    return result
-
-
-def script(folder, text):
-    (folder / "train.py").write_text(text)
-    return "train.py"
-
-
 @pytest.fixture(scope="module")
 def cases(request):
     return SAMPLE | MATRIX if request.config.getoption("matrix") else SAMPLE
@@ -69,9 +45,7 @@ def cases(request):
 
 @pytest.fixture(scope="module")
 def plain(cases):
-    result = python(SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names}))
-    assert result.returncode == 0, result.stderr
-    return results(result.stdout)
+    return plain_results(SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names}))
 
 
 @pytest.mark.parametrize("flags", SAMPLE | MATRIX)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.random.seed_generator import global_seed_generator
 
 from mgpu.script.graphs import Unsplittable

@@ -17,7 +17,7 @@ from mgpu.script import losses, tables
 from mgpu.script.calls import seeds
 from mgpu.script.graphs import Program, Unsplittable
 from mgpu.script.links import SHARES, Classes, KerasChain, Rows, Segment, Sum, Weight
-from mgpu.script.outline import Outline, Step, Values, mask_name
+from mgpu.script.outline import Outline, Step, Values
 
 _BLOCKS = 12
 """About how many the steps are grouped into. More would balance stages better, and cost more calls."""
@@ -111,8 +111,7 @@ class Division:
 
     def _passes(self, name: str) -> bool:
         """Whether a block can hand this tensor to another."""
-        mask = mask_name(name)
-        return _floating(self._values[name]) and (mask in self._fields or mask not in self._values)
+        return _floating(self._values[name]) and self.outline.masks_on(name) <= self._fields
 
     def _divide(self, steps: list[Step]) -> None:
         def size(x: Any) -> int:
@@ -173,7 +172,9 @@ class Division:
         reads = [x for x in dict.fromkeys(needed) if x not in inside]
         self._take_lookups(reads)
         frozen = {x for x in reads if x not in self._fields and not outline.trained(x)}
-        reads += [mask_name(x) for x in reads if mask_name(x) in self._fields]
+        readers = [*steps, None] if writes is None else steps
+        masks = {mask for reader in readers for mask in outline.masks[reader].values()}
+        reads += sorted(self._fields.intersection(masks).difference(reads, inside))
 
         def work(values: Values) -> Tensors:
             share, *_ = tf.unstack(values[SHARES][0])

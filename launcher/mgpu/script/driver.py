@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import set_keras_mask
+from keras.src.backend.common.masking import set_keras_mask
 
 from mgpu.checkpoints import WEIGHTS
 from mgpu.engine.chain import Chain

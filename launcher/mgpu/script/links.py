@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from mgpu.engine.chain import Chain, Specs
@@ -16,7 +15,7 @@ from mgpu.layers.tracing import bound
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import NOISE, Link, Total
 from mgpu.script.graphs import Unsplittable
-from mgpu.script.outline import Values, mask_name
+from mgpu.script.outline import Values
 from mgpu.script.recurrent import lean_recurrences
 from mgpu.script.variables import unstored
 
@@ -85,8 +84,6 @@ class Segment:
     def __call__(self, *inputs: tf.Tensor, training: bool) -> Tensors:
         pairs = zip(self.reads, inputs, strict=True)
         values = {name: tf.stop_gradient(x) if name in self.frozen else x for name, x in pairs}
-        for name, x in values.items():
-            set_keras_mask(x, values.get(mask_name(name)))
         given = get_stateless_scope().get_current_value
         stand_ins = [given(weight) if variable.ndim else given(weight)[0] for weight, variable in self.held]
         for state in self.seeds:  # So that a pass which is recomputed draws the same numbers.

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.losses.loss import reduce_weighted_values
 from keras.src.losses.losses import LossFunctionWrapper
 
@@ -72,8 +72,12 @@ def total_loss(
 ) -> Any:
     """Keras's own matching of losses to outputs, with `each` for the value of a term."""
     compiled = model._compile_loss
-    replaced = patch.object(compiled, "_call_loss", lambda *arguments: each(Term(*arguments[:4])))
-    with replaced, bound_zeros(compiled.variables):
+
+    def stand_in(loss: keras.Loss) -> Callable[..., Any]:
+        return lambda *arguments: each(Term(loss, *arguments))
+
+    replaced = [entry._replace(loss=stand_in(entry.loss)) for entry in compiled._flat_losses]
+    with patch.dict(vars(compiled), _flat_losses=replaced), bound_zeros(compiled.variables):
         return compiled(y, predictions, weights)
 
 

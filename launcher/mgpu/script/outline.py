@@ -1,25 +1,21 @@
 """A model's forward pass as steps between named tensors, and what one trace shows of those tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models.functional import Functional, unpack_singleton
 
 from mgpu.engine.cut import descendants
-from mgpu.script.graphs import Program, leaves, like, traced
+from mgpu.script.graphs import Program, Unsplittable, leaves, like, traced
 from mgpu.script.losses import Term, terms
 
 Values = dict[str, Any]
 Widths = dict[str, list[int]]
 """Shapes without the rows, of tensors for which TensorFlow cannot know them, such as a text's ids."""
-
-
-def mask_name(name: str) -> str:
-    return f"{name} mask"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +78,11 @@ class Outline:
         self.outputs = self._read_graph() if graph else self.inputs
         """What `predictions` reads."""
         self.values: Values = {}
+        self.masks: dict[Step | None, dict[str, str | None]] = {}
+        """For each step, and under None for the losses: the name of the mask on each tensor that it reads.
+
+        A tensor's mask can change between its readers. Attention, for one, deletes those of its inputs.
+        """
         self.terms: list[Term] = []
         self.graph, self.data, _ = traced(lambda *flat: self._trace(like(data, flat)), specs)
         handles = {id(outer): inner.op for outer, inner in self.graph.captures}
@@ -124,14 +125,35 @@ class Outline:
         )
         values.update(zip(self.labels, leaves(labels), strict=True))
         predictions = self.predictions(values, self.steps)
-        values |= {
-            mask_name(name): mask for name, x in values.items() if (mask := get_keras_mask(x)) is not None
-        }
         self.terms = terms(self.model, *self.truth(values), predictions)
+
+    def _note_mask(self, name: str) -> str | None:
+        mask = get_keras_mask(self.values[name])
+        if mask is None:
+            return None
+        unused = f"{name} mask {len(self.masks)}"
+        key = next((key for key, x in self.values.items() if x is mask), unused)
+        self.values[key] = mask
+        return key
+
+    def _settle_masks(self, values: Values, reader: Step | None, names: Iterable[str]) -> None:
+        """The first, whole trace notes the masks that a reader finds. Traces of parts put them back."""
+        if values is self.values:
+            self.masks[reader] = {name: self._note_mask(name) for name in names}
+            return
+        for name, mask in self.masks[reader].items():
+            if mask is None or mask in values:
+                set_keras_mask(values[name], values[mask] if mask else None)
+            elif get_keras_mask(values[name]) is None:
+                raise Unsplittable(f"the mask on {name} depends on its weights")
+
+    def masks_on(self, name: str) -> set[str]:
+        return {mask for found in self.masks.values() if (mask := found.get(name))}
 
     def run(self, values: Values, steps: Sequence[Step]) -> None:
         def work() -> None:
             for step in steps:
+                self._settle_masks(values, step, step.reads.values())
                 step.run(values)
                 for name in self.widths.keys() & step.writes:
                     values[name].set_shape([self._rows, *self.widths[name]])
@@ -141,6 +163,7 @@ class Outline:
     def predictions(self, values: Values, steps: Sequence[Step]) -> Any:
         """Runs the last steps."""
         self.run(values, steps)
+        self._settle_masks(values, None, self.outputs)
         outputs = [values[name] for name in self.outputs]
         if self._graph:
             return unpack_singleton(keras.tree.pack_sequence_as(self._graph._outputs_struct, outputs))

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import get_keras_mask, set_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from mgpu.engine.cut import Tensors
 from mgpu.script.calls import (

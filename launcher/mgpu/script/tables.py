@@ -6,9 +6,10 @@ from typing import Any
 import tensorflow as tf
 from keras.activations import linear, softmax
 from keras.layers import Activation, Dense, Embedding, Softmax, TimeDistributed
+from keras.src.backend.common.masking import get_keras_mask
 
 from mgpu.script.losses import only_accuracy
-from mgpu.script.outline import Outline, Step, mask_name
+from mgpu.script.outline import Outline, Step
 
 LARGE_TABLE = 1000
 """Rows or classes from which a table is sharded."""
@@ -44,7 +45,7 @@ class Projection:
 
 def _is_softmax(outline: Outline, step: Step) -> bool:
     if type(step.layer) is Softmax:  # This layer would apply a mask.
-        return step.layer.axis == -1 and mask_name(step.writes[0]) not in outline.values
+        return step.layer.axis == -1 and not any(outline.masks[step].values())
     return type(step.layer) is Activation and step.layer.activation is softmax
 
 
@@ -56,7 +57,7 @@ def projection(outline: Outline, fields: set[str]) -> Projection | None:
     dense = first.layer.layer if type(first.layer) is TimeDistributed else first.layer
     if type(dense) is not Dense or dense.units < LARGE_TABLE or not _is_plain(outline, first, dense):
         return None
-    (hidden,), mask = first.reads.values(), outline.values.get(mask_name(outline.outputs[0]))
+    (hidden,), mask = first.reads.values(), get_keras_mask(outline.terms[0].prediction)
     activations = [f for f in (dense.activation, *(softmax for _ in after)) if f is not linear]
     if activations != ([] if options.get("from_logits") else [softmax]):
         return None
