@@ -25,6 +25,7 @@ setup(
         "psutil>=6",
         "pydantic>=2.12,<3",
         "rapidfuzz>=3",
+        "regex>=2024",
         "rich>=14",
         "ruamel.yaml>=0.18",
         "sacrebleu>=2.5",
@@ -35,7 +36,11 @@ setup(
         "tensorflow>=2.22,<2.23",
     ],
     extras_require={
-        "cuda": ["tensorflow[and-cuda]>=2.22,<2.23", "nccl4py[cu12]>=0.7,<0.8"],
+        "cuda": [
+            "nccl4py[cu12]>=0.7,<0.8",
+            "nvidia-cudnn-cu12>=9.10.2,<9.11",  # Later releases have no kernels for the V100.
+            "tensorflow[and-cuda]>=2.22,<2.23",
+        ],
         "hub": ["keras-hub>=0.32", "keras<3.16"],  # KerasHub cannot be imported on Keras 3.16.
         "test": [
             "build",

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
+from mgpu import limits
 from mgpu.claim import claim, environment, reserve
 from mgpu.errors import MgpuError
 from mgpu.job import Job, Reporter
@@ -46,7 +47,8 @@ def run(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
 def _claim(job: Job, rank: int) -> None:
     device = job.devices[rank]
     if device.gpu and not rank:  # It reads the data for all.
-        device = device.model_copy(update={"cores": sorted(os.sched_getaffinity(0))})
+        whole_host = {"cores": sorted(os.sched_getaffinity(0)), "cpu_quota": limits.cpu_quota()}
+        device = device.model_copy(update=whole_host)
     claim(device)
 
     import tensorflow as tf
