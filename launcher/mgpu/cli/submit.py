@@ -1,7 +1,9 @@
 """`mgpu submit`: checks a launch, writes it as a Slurm job script, and hands that to sbatch."""
 
+import itertools
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,14 +11,15 @@ from mgpu.cli import script
 from mgpu.cli.console import say
 from mgpu.cli.launch import run_folder
 from mgpu.cli.options import Options
-from mgpu.cluster import batch, slurm
+from mgpu.cluster import batch, resources, slurm
 from mgpu.cluster.remote import PYTHON
 from mgpu.errors import InputError
 from mgpu.files import unused
-from mgpu.units import parse_size
 
 _WARNING_SECONDS = 300
 """Before the time limit: enough for a step, a validation and a save."""
+_REFUSED_RESOURCES = re.compile(r"memory|--mem|cpu|node configuration", re.IGNORECASE)
+"""sbatch's words for a request that no node or account can meet. It has then queued nothing."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Submission:
         if resumes:
             warning = min(_WARNING_SECONDS, _seconds(self.time) // 4 or _WARNING_SECONDS)
             found += [("--signal", f"B:USR1@{warning}"), ("--requeue", None), ("--open-mode", "append")]
-        return found + [batch.parse(option) for option in self.sbatch]
+        return found
 
     def _command(self, program: list[str] | None) -> list[list[str]]:
         """The ranks are counted as the job starts, since a requeued job may get another number of nodes."""
@@ -88,19 +91,45 @@ class Submission:
         program = script.program(self.recipe, self.words)
         if not program:  # A mistake should show now, not after hours in the queue.
             options.load()
-        if self.memory:
-            parse_size(self.memory)
+        given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
+        wanted = resources.defaults(self.gpus and ranks, self.cpus and ranks, options.cap, given)
         run = run_folder(program[0] if program else self.recipe, self.out).path
         directives = self._directives(run.name, resumes=not program)
-        text = batch.script(directives, Path.cwd(), self.setup, self._command(program))
+
+        def job_script(asked: list[batch.Directive]) -> str:
+            return batch.script([*directives, *asked, *given], Path.cwd(), self.setup, self._command(program))
+
         if dry_run:
-            sys.stdout.write(text)
+            sys.stdout.write(job_script(wanted))
             return
-        job = slurm.ask("sbatch", "--parsable", text=text).strip().partition(";")[0]
+        job, text = _queued(job_script, wanted)
         print(job)
         copy = unused(run.with_name(f"{run.name}.sbatch"))
         copy.write_text(text)
         say(f"Submitted job {job}. Its script is {copy}, and its run folder {run}.")
+
+
+def _queued(
+    job_script: Callable[[list[batch.Directive]], str], wanted: list[batch.Directive]
+) -> tuple[str, str]:
+    """The job's id and script. A cluster may have smaller nodes than `wanted`, or not count memory."""
+    choices = [
+        list(kept) for count in range(len(wanted), -1, -1) for kept in itertools.combinations(wanted, count)
+    ]
+    for asked in choices:
+        try:
+            answer = slurm.ask("sbatch", "--parsable", text=job_script(asked))
+            break
+        except InputError as error:
+            if not (asked and _REFUSED_RESOURCES.search(str(error))):
+                raise
+    if refused := [f"{option}={value}" for option, value in wanted if (option, value) not in asked]:
+        say(
+            f"Slurm refused {' and '.join(refused)}, so the cluster's default applies. "
+            "If that is too little, ask for another amount with --sbatch.",
+            "yellow",
+        )
+    return answer.strip().partition(";")[0], job_script(asked)
 
 
 def _seconds(limit: str | None) -> int:
