@@ -7,7 +7,7 @@ import pytest
 from helpers import TESTS, TINY_LM, mgpu, sets
 from mgpu.cluster.devices import gpu_devices, take_gpus
 from mgpu.errors import InputError
-from mgpu.job import GPU_RESERVE
+from mgpu.units import MIB
 
 FREE_MIB = [40000] * 5 + [9728, 40000, "[N/A]"]
 SLICES = "  MIG 1g.5gb      Device  0: (UUID: MIG-aaaa-0)\n  MIG 1c.2g.10gb  Device  1: (UUID: MIG-bbbb-1)"
@@ -53,9 +53,9 @@ def test_unusable_choices_are_refused(visible, entries, message):
 def test_memory_that_other_programs_hold_is_counted(visible):
     assert len(take_gpus(8)) == 8
     visible("4,5")
-    assert [device.memory for device in gpu_devices(take_gpus(2), cap=20 << 30)] == [
-        (9728 << 20) - GPU_RESERVE
-    ] * 2
+    for_cuda, for_nccl = 2048, 768
+    found = [device.memory for device in gpu_devices(take_gpus(2), cap=20 << 30)]
+    assert found == [(9728 - for_cuda - for_nccl) * MIB] * 2
 
 
 def test_each_rank_sees_only_its_own_gpu_when_tensorflow_is_imported(visible, tmp_path, monkeypatch):

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 from rich.table import Table
 from rich.text import Text
 
-from mgpu.cli.console import messages, prepared, results, say_data
+from mgpu.cli.console import messages, prepared, results, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cluster.devices import visible_gpus
-from mgpu.errors import InputError
+from mgpu.errors import InputError, MgpuError
 from mgpu.model import Total
 from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
 from mgpu.plan.memory import Memory
@@ -36,9 +36,11 @@ def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
         raise InputError(
             f"There are not {options.gpus} GPUs here. To plan for them, add --memory SIZE or use --instance."
         )
-    machine = find_instance(instance) if instance else nearest_instance("", bfloat16=True)
+    machine = find_instance(instance) if instance else nearest_instance("A100", 8.0)
     hardware = of_instance(machine)
-    hardware = replace(hardware, count=options.gpus or hardware.count, memory=options.cap or hardware.memory)
+    hardware = replace(hardware, count=options.gpus or hardware.count)
+    if options.cap:  # It is all the allocator's, and may be more than these GPUs have.
+        hardware = replace(hardware, memory=options.cap, gpu_memory=None)
     words = (
         f"{instance}, {hardware.count} x {machine.gpu}"
         if instance
@@ -50,6 +52,19 @@ def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
 def make(planner: Planner) -> Report:
     with messages.status("Planning"):
         return planner.plan()
+
+
+def with_larger_reserve(planner: Planner, error: MgpuError) -> tuple[Planner, Report]:
+    """Plans again after NCCL ran out of memory, which lies outside the allocator's."""
+    planner = planner.with_larger_reserve()
+    report = make(planner)
+    if not report.fits:
+        raise MgpuError(
+            f"{error} With more left to NCCL, the model does not fit in {size(report.memory_limit)} a GPU. "
+            "Use larger GPUs, or let NCCL take less with a low NCCL_MAX_NCHANNELS."
+        )
+    say(f"{error} Going on with more memory left to NCCL, and the same mathematics.", "yellow")
+    return planner, report
 
 
 def plan(options: Options, instance: str | None, as_json: bool) -> None:
@@ -90,6 +105,15 @@ def summary(report: Report) -> str:
             *([f"recomputing {', '.join(recomputed)}"] if recomputed else []),
         ]
     )
+
+
+def say_gain(report: Report) -> None:
+    """Tells a launch what its devices are expected to gain, before they are paid for."""
+    if report.layout.ranks > 1:
+        source = ", extrapolated from published peaks" if report.extrapolated else ""
+        say(f"Predicted: {report.gain:.1f}x one device on {report.layout.ranks}{source}")
+    if report.notes:
+        say(" ".join(report.notes), "yellow")
 
 
 def _bar(memory: Memory, limit: int) -> Text:

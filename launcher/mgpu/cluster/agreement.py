@@ -1,6 +1,7 @@
 """Checking, before any rank starts, that every host sees the job as the launcher does."""
 
-import inspect
+import json
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ def _view(run: Path, script: Path | None) -> tuple[dict[str, Any], Path]:
     recipe = load(run / "recipe.yaml")
     task, start = recipe.task(), recipe.train.init_from
     data, steps = prepare(task), Checkpoints(run / "checkpoints").steps()
+    modules = json.loads((run / "plan.json").read_bytes())["modules"]
     return {
         "the recipe": digest(run / "recipe.yaml"),
-        "the model's code": digest(Path(inspect.getfile(type(task)))),
+        **{f"the model's code in {name}": os.path.isfile(name) and digest(Path(name)) for name in modules},
         f"the data in {' or '.join(f'data.{key}' for key in recipe.data.files)}": data.digest,
         f"the checkpoints in {run}": steps,
         f"the checkpoints in {start}": start and not steps and Checkpoints(start / "checkpoints").steps(),

@@ -13,7 +13,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from mgpu.cluster import devices, errand, mpi, shared_memory
+from mgpu import limits
+from mgpu.cluster import devices, errand, infiniband, mpi, shared_memory
 from mgpu.errors import InputError
 from mgpu.units import size
 
@@ -100,10 +101,14 @@ def _gpu(gpu: devices.Gpu, built: list[float]) -> Finding:
     return Finding(topic, f"{facts}, which this TensorFlow cannot use", fix)
 
 
-def _cuda() -> Finding:
+def _cuda(gpus: list[devices.Gpu]) -> Finding:
     runtime, cudnn = _version("nvidia-cuda-runtime-cu12"), _version("nvidia-cudnn-cu12")
     if runtime and cudnn:
-        return Finding("CUDA", f"{runtime}, with cuDNN {cudnn}")
+        state = f"{runtime}, with cuDNN {cudnn}"
+        release = tuple(map(int, cudnn.split(".")[:2]))
+        if release >= (9, 11) and any(gpu.capability < 7.5 for gpu in gpus):
+            return Finding("CUDA", f"{state}, which has dropped GPUs before capability 7.5", _INSTALL_CUDA)
+        return Finding("CUDA", state)
     if [ctypes.util.find_library(name) for name in ("cudart", "cudnn")] == [
         "libcudart.so.12",
         "libcudnn.so.9",
@@ -135,6 +140,20 @@ def _nccl() -> Finding:
         return Finding("NCCL", f"its bindings do not load: {text.splitlines()[-1]}", _INSTALL_CUDA)
     library = _version("nvidia-nccl-cu12") or "the system's"
     return Finding("NCCL", f"{library}, with nccl4py {_version('nccl4py')}")
+
+
+def _infiniband() -> Finding:
+    fabric = infiniband.fabric()
+    if not fabric.megabits:
+        return Finding("InfiniBand", "no active port")
+    state = f"{fabric.megabits / 1000:g} Gbit/s"
+    if fabric.obstacle:
+        fix = (
+            "Between hosts, NCCL would use sockets. It needs libibverbs1 and ibverbs-providers, "
+            "and in Docker `--device /dev/infiniband --ulimit memlock=-1`."
+        )
+        return Finding("InfiniBand", f"{state}, but {fabric.obstacle}", fix)
+    return Finding("InfiniBand", f"{state}, of which NCCL can use {fabric.nccl_megabits / 1000:g}")
 
 
 def _horovod(gpus: int) -> Finding:
@@ -180,7 +199,8 @@ def _slurm() -> Finding:
 def findings() -> Iterator[Finding]:
     built, precision = built_capabilities(), "bfloat16" if devices.cpu_has_bfloat16() else "float32"
     yield _tensorflow(built)
-    yield Finding("CPU", f"{len(devices.cores())} cores, fastest in {precision}")
+    yield Finding("CPU", f"{limits.core_count()} cores, fastest in {precision}")
+    yield Finding("Memory", f"{size(limits.available_memory())} available of {size(limits.total_memory())}")
     yield (driver := _driver())
     try:
         gpus = devices.visible_gpus()
@@ -193,8 +213,9 @@ def findings() -> Iterator[Finding]:
             limit = os.environ.get("CUDA_VISIBLE_DEVICES")
             fix = "" if limit is None else f"CUDA_VISIBLE_DEVICES is {limit!r}. Unset it, or name a GPU."
             yield Finding("GPU", "none visible", fix)
-    yield _cuda()
+    yield _cuda(gpus)
     yield _nccl()
+    yield _infiniband()
     yield _mpi()
     yield _horovod(len(gpus))
     yield _shared_memory(len(gpus))

@@ -8,13 +8,14 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
-
+from mgpu import limits
+from mgpu.cluster import topology
 from mgpu.errors import InputError
-from mgpu.job import GPU_RESERVE, Device
+from mgpu.job import Device
+from mgpu.plan.gpu_memory import GpuMemory
 from mgpu.units import GIB, MIB, size
 
-_RANK_OVERHEAD = 3 * GIB // 4
+RANK_OVERHEAD = 3 * GIB // 4
 """Host memory that a rank uses outside the allocator."""
 
 
@@ -27,6 +28,22 @@ class Gpu:
     free: int
     """Bytes that no other program holds."""
     capability: float
+    node: int | None = None
+    """The NUMA node that it is attached to, on a host with several."""
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The part of a host's processors that a job may use."""
+
+    cores: list[int]
+    quota: int | None
+    """How many cores' worth of time it gets, if a control group limits that."""
+    topology: topology.Topology
+
+    @property
+    def core_count(self) -> int:
+        return min(len(self.cores), self.quota or len(self.cores))
 
 
 def _nvidia_smi(*arguments: str, despite_errors: bool = False) -> list[str]:
@@ -35,15 +52,25 @@ def _nvidia_smi(*arguments: str, despite_errors: bool = False) -> list[str]:
     return result.stdout.splitlines() if result and (despite_errors or result.returncode == 0) else []
 
 
+def _numa_nodes() -> dict[str, int | None]:
+    """By UUID."""
+    if not topology.has_several_nodes():
+        return {}
+    rows = csv.reader(
+        _nvidia_smi("--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"), skipinitialspace=True
+    )
+    return {row[0]: topology.node_of_device(row[-1]) for row in rows}
+
+
 def _installed() -> list[Gpu]:
     """Whole GPUs by index, then their MIG slices."""
-    gpus = []
+    gpus, nodes = [], _numa_nodes()
     query = "--query-gpu=index,uuid,name,memory.free,compute_cap"
     rows = csv.reader(_nvidia_smi(query, "--format=csv,noheader,nounits"), skipinitialspace=True)
     for index, uuid, name, free, capability in rows:
         # A GPU in MIG mode, or one that shares the host's memory, reports no figure.
-        memory = int(free) * MIB if free.isdecimal() else psutil.virtual_memory().available
-        gpus.append(Gpu(index, uuid, name, memory, float(capability)))
+        memory = int(free) * MIB if free.isdecimal() else limits.available_memory()
+        gpus.append(Gpu(index, uuid, name, memory, float(capability), nodes.get(uuid)))
     parent = 0
     for line in _nvidia_smi("-L") if gpus else []:
         if whole := re.match(r"GPU (\d+):", line):
@@ -108,40 +135,46 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
 
 
+def processor() -> Processor:
+    return Processor(cores(), limits.cpu_quota(), topology.read())
+
+
 def cpu_has_bfloat16() -> bool:
     return re.search(r"\b(avx512_bf16|amx_bf16)\b", Path("/proc/cpuinfo").read_text()) is not None
 
 
-def _core_shares(count: int, available: list[int]) -> list[list[int]]:
-    each = len(available) // count
-    return [
-        available[rank * each : (rank + 1) * each] or [available[rank % len(available)]]
-        for rank in range(count)
-    ]
+def _devices(memory: int, nodes: list[int | None], host: Processor | None) -> list[Device]:
+    """One for each of `nodes`, with its share of the cores and of the quota."""
+    host = host or processor()
+    quota = max(host.quota // len(nodes), 1) if host.quota else None
+    shares = topology.shares(host.topology, host.cores, nodes)
+    return [Device(memory=memory, cores=share, cpu_quota=quota) for share in shares]
 
 
-def gpu_devices(gpus: list[Gpu], cap: int | None, host_cores: list[int] | None = None) -> list[Device]:
-    tightest = min(gpus, key=lambda gpu: gpu.free)
-    usable = (tightest.free - GPU_RESERVE) // (64 * MIB) * 64 * MIB
-    if usable <= 0:
+def gpu_memory(gpus: list[Gpu], cap: int | None) -> GpuMemory:
+    return GpuMemory.tightest([GpuMemory.of(gpu.free, gpu.capability, cap) for gpu in gpus])
+
+
+def gpu_devices(gpus: list[Gpu], cap: int | None, host: Processor | None = None) -> list[Device]:
+    memory = gpu_memory(gpus, cap).unplanned_limit(len(gpus))
+    if not memory:
+        tightest = min(gpus, key=lambda gpu: gpu.free)
         raise InputError(
             f"GPU {tightest.id} has only {size(tightest.free)} free. End the programs that hold it, "
             "or choose other GPUs with CUDA_VISIBLE_DEVICES."
         )
-    shares = _core_shares(len(gpus), host_cores or cores())
-    return [
-        Device(memory=min(cap or usable, usable), cores=share, gpu=gpu.id, uuid=gpu.uuid)
-        for gpu, share in zip(gpus, shares, strict=True)
-    ]
+    found = _devices(memory, [gpu.node for gpu in gpus], host)
+    for device, gpu in zip(found, gpus, strict=True):
+        device.gpu, device.uuid = gpu.id, gpu.uuid
+    return found
 
 
 def cpu_devices(
-    count: int, cap: int | None, host_cores: list[int] | None = None, available: int | None = None
+    count: int, cap: int | None, host: Processor | None = None, available: int | None = None
 ) -> list[Device]:
     """Without a cap, ranks share the memory that is available, rounded down so that plans can be cached."""
-    share = max((available or psutil.virtual_memory().available) // count - _RANK_OVERHEAD, 256 * MIB)
+    if available is None:
+        available = limits.available_memory()
+    share = max(available // count - RANK_OVERHEAD, 256 * MIB)
     step = 1 << (share.bit_length() - 3)
-    return [
-        Device(memory=cap or share // step * step, cores=own)
-        for own in _core_shares(count, host_cores or cores())
-    ]
+    return _devices(cap or share // step * step, [None] * count, host)

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
+from mgpu.cluster import mpi
 from mgpu.errors import MgpuError
 from mgpu.files import cache_path
+from mgpu.limits import core_count
 
 _RELEASE = "horovod==0.28.1"
 _NEEDS = ["setuptools", "wheel", "cffi", "cloudpickle", "packaging", "psutil", "pyyaml"]
@@ -41,11 +43,17 @@ def _nccl_folder() -> Path | None:
     return folder if folder.is_dir() and (_CUDA / "bin" / "nvcc").exists() else None
 
 
+def _site_mpi() -> list[str]:
+    """The folder with the programs of the MPI that takes the wheel's place, if there is one."""
+    return [str(Path(mpi.program()).parent)] if os.environ.get(mpi.SITE) else []
+
+
 def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
     settings = {f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI")}
     settings |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("GLOO", "PYTORCH", "MXNET")}
-    settings["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    settings["MAKEFLAGS"] = f"-j{len(os.sched_getaffinity(0))}"
+    # CMake takes the first MPI on the path.
+    settings["PATH"] = os.pathsep.join([*_site_mpi(), sysconfig.get_path("scripts"), *os.get_exec_path()])
+    settings["MAKEFLAGS"] = f"-j{core_count()}"
     if nccl:
         (scratch / "libnccl.so").symlink_to(nccl / "lib" / "libnccl.so.2")  # The name that CMake looks for.
         settings |= {
@@ -63,8 +71,8 @@ def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
 def install(tell: Callable[[str], None]) -> None:
     nccl = _nccl_folder()
     # The wheel's run path points into this environment, so it is cached for this environment alone.
-    target = (sys.prefix, sys.version, version("tensorflow"), nccl and (nccl, _CAPABILITIES))
-    wheels = cache_path("horovod", _RELEASE, _PATCHES, *target)
+    target = (sys.prefix, sys.version, version("tensorflow"), nccl and (nccl, _CUDA.resolve(), _CAPABILITIES))
+    wheels = cache_path("horovod", _RELEASE, _PATCHES, *target, *_site_mpi())
     log = wheels.with_suffix(".log")
 
     def run(*command: str | Path, environment: dict[str, str] | None = None) -> None:

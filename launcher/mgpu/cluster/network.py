@@ -6,7 +6,6 @@ import re
 import socket
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -38,13 +37,6 @@ def interfaces() -> list[Interface]:
                 if not (own.is_loopback or own.is_link_local):
                     found.append(Interface(name, entry.address, str(own.network), max(state.speed, 0)))
     return found
-
-
-def infiniband_megabits() -> int:
-    """Of all active ports. NCCL finds and uses them by itself."""
-    ports = Path("/sys/class/infiniband").glob("*/ports/*")
-    active = [port for port in ports if "ACTIVE" in (port / "state").read_text()]
-    return round(1000 * sum(float((port / "rate").read_text().split()[0]) for port in active))
 
 
 def usable(own: list[Interface]) -> list[Interface]:

@@ -52,7 +52,8 @@ def _survey(entries: list[Entry], gpus: bool, tasks: bool) -> list[_Host]:
                     "List a host once, and give each its own host name."
                 )
             host.entry = replace(host.entry, tasks=host.entry.tasks + 1)
-            host.facts = replace(host.facts, cores=sorted({*host.facts.cores, *facts.cores}))
+            cores = sorted({*host.facts.processor.cores, *facts.processor.cores})
+            host.facts = replace(host.facts, processor=replace(host.facts.processor, cores=cores))
         for gpu in facts.gpus:
             host.gpus.setdefault(gpu.uuid, (gpu, entry.route))
     return list(hosts.values())
@@ -87,9 +88,9 @@ def _share(hosts: list[_Host], total: int | None, on_gpus: bool) -> None:
 def _devices(host: _Host, on_gpus: bool, cap: int | None) -> list[Device]:
     facts, chosen = host.facts, list(host.gpus.values())[: host.ranks]
     if not on_gpus:
-        return devices.cpu_devices(host.ranks, cap, facts.cores, facts.memory)
+        return devices.cpu_devices(host.ranks, cap, facts.processor, facts.memory)
     try:
-        found = devices.gpu_devices([gpu for gpu, _ in chosen], cap, facts.cores)
+        found = devices.gpu_devices([gpu for gpu, _ in chosen], cap, facts.processor)
     except InputError as error:
         raise InputError(f"On {host.name}: {error}") from None
     if len({route for _, route in chosen}) > 1:  # Slurm has given each task its own.
@@ -104,16 +105,20 @@ def _counted(count: int, noun: str) -> str:
 
 def _fitted(hardware: Hardware, found: list[Device]) -> Hardware:
     """CPU ranks are timed on this host's cores, with as many of them as the least favoured rank has."""
-    counts = Counter(device.host for device in found)
-    cores = {host: len({c for d in found if d.host == host for c in d.cores}) for host in counts}
-    here = devices.cores()
-    total = max(round(len(found) * min(len(here), *(cores[host] / n for host, n in counts.items()))), 1)
-    if not any(device.route for device in found) and cores[found[0].host] <= len(here):
-        total = len(here)
+    counts, here = Counter(device.host for device in found), devices.processor()
+
+    def cores_at_work(host: str) -> int:
+        own = [device for device in found if device.host == host]
+        return min(len({core for device in own for core in device.cores}), sum(d.threads for d in own))
+
+    for_each = min(here.core_count, *(cores_at_work(host) / count for host, count in counts.items()))
+    total = max(round(len(found) * for_each), 1)
+    if not any(device.route for device in found):
+        total = min(total, here.core_count)
     return replace(
         hardware,
         count=len(found),
-        cores=() if hardware.gpu else tuple(itertools.islice(itertools.cycle(here), total)),
+        cores=() if hardware.gpu else tuple(itertools.islice(itertools.cycle(here.cores), total)),
         hosts=tuple(counts.values()) if len(counts) > 1 else (),
     )
 
@@ -125,7 +130,7 @@ def _connect(hosts: list[_Host], found: list[Device]) -> tuple[int, str]:
     for host in hosts:
         control = [chosen[host.name]] if among else network.usable(host.facts.interfaces)
         settings = mpi.interface_settings(
-            chosen[host.name].name, [i.name for i in control], host.facts.infiniband
+            chosen[host.name].name, [i.name for i in control], host.facts.fabric.megabits > 0
         )
         for device in found:
             device.environment |= settings if device.host == host.name else {}
@@ -150,24 +155,29 @@ def assemble(
         found += [device.model_copy(update={"host": host.name, "route": host.entry.route}) for device in own]
         if not host.entry.route:
             shared_memory.environment(host.ranks, on_gpus and not any(device.task for device in own))
-    memory = min(device.memory for device in found)
-    for device in found:
-        device.memory = memory
 
     if on_gpus:
-        bfloat16 = all(gpu.capability >= 8 for gpu in used)
-        hardware = Hardware(len(found), memory, bfloat16, nearest_instance(used[0].name, bfloat16))
+        oldest = min(used, key=lambda gpu: gpu.capability)
+        nearest = nearest_instance(oldest.name, oldest.capability)
+        hardware = Hardware(len(found), 0, oldest.capability >= 8, nearest, float16=oldest.capability >= 7)
+        hardware = hardware.with_gpu_memory(devices.gpu_memory(used, cap))
         words = f"{len(used)} x {' / '.join(dict.fromkeys(gpu.name for gpu in used))}"
     else:
+        memory = min(device.memory for device in found)
         hardware = Hardware(len(found), memory, all(host.facts.bfloat16 for host in hosts))
-        cores = sum(len(host.facts.cores) for host in hosts)
+        cores = sum(host.facts.processor.core_count for host in hosts)
         words = f"{_counted(len(found), 'CPU rank')} on {_counted(cores, 'core')}"
         words = f"no GPU found, so {words}" if gpus is None else words
+    for device in found:
+        device.memory = hardware.memory
     if any(host.entry.route for host in hosts):
         megabits, names = _connect(hosts, found)
-        fabric = min(host.facts.infiniband for host in hosts) * on_gpus
-        hardware = replace(hardware, network_gbps=network.gigabytes(max(megabits, fabric)))
+        if on_gpus:
+            megabits = max(megabits, min(host.facts.fabric.nccl_megabits for host in hosts))
+        hardware = replace(hardware, network_gbps=network.gigabytes(megabits))
         words += f" ({', '.join(f'{host.name}:{host.ranks}' for host in hosts)}, over {names})"
+        if on_gpus and (hindered := next((host for host in hosts if host.facts.fabric.obstacle), None)):
+            words += f"; NCCL cannot use InfiniBand on {hindered.name}: {hindered.facts.fabric.obstacle}"
     if any(device.task for device in found):
         words += "; Slurm hides them from each other, which slows NCCL (--gpus-per-node does not)"
     return found, _fitted(hardware, found), words

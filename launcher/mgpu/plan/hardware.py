@@ -2,14 +2,14 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ValidationError
 
 from mgpu.errors import InputError, near_miss
-from mgpu.job import GPU_RESERVE
+from mgpu.plan.gpu_memory import GpuMemory, cuda_reserve
 from mgpu.plan.profile import Rates
 from mgpu.recipe.load import parse_yaml
 from mgpu.recipe.settings import Count, Positive, Precision, Settings
@@ -27,6 +27,8 @@ _OPERATIONS_PER_LAUNCH = 10
 class Instance(Settings):
     gpus: Count
     gpu: str
+    capability: Positive = 8.0
+    """CUDA's compute capability, which decides how much memory is left to CUDA and NCCL."""
     memory: Size
     usable: Size | None = None
     """What TensorFlow can allocate, where that is known."""
@@ -55,7 +57,7 @@ class Instance(Settings):
 class Hardware:
     count: int
     memory: int
-    """For the allocator of each device."""
+    """For the allocator of each device. On GPUs, a plan has a limit of its own, from `gpu_memory`."""
     bfloat16: bool
     """Whether it has instructions for it."""
     gpu: Instance | None = None
@@ -66,6 +68,22 @@ class Hardware:
     """The devices on each host, if there are several."""
     network_gbps: float = 0
     """GB/s from one host to the others."""
+    float16: bool = False
+    """Whether it is faster in that than in float32."""
+    gpu_memory: GpuMemory | None = None
+
+    def with_gpu_memory(self, gpu_memory: GpuMemory) -> Self:
+        return replace(self, gpu_memory=gpu_memory, memory=gpu_memory.unplanned_limit(self.count))
+
+    def with_larger_reserve(self) -> Self:
+        """After NCCL ran out of memory."""
+        assert self.gpu_memory is not None
+        return self.with_gpu_memory(self.gpu_memory.with_larger_reserve())
+
+    def fastest_precision(self, float16_is_sound: bool) -> Precision:
+        if self.bfloat16:
+            return "bfloat16"
+        return "float16" if self.float16 and float16_is_sound else "float32"
 
 
 @functools.cache
@@ -88,12 +106,15 @@ def find_instance(name: str) -> Instance:
 
 
 def of_instance(instance: Instance) -> Hardware:
-    memory = instance.usable or instance.memory - GPU_RESERVE
-    return Hardware(instance.gpus, memory, instance.tflops[2] is not None, instance)
+    free = instance.usable + cuda_reserve(instance.capability) if instance.usable else instance.memory
+    _, float16, bfloat16 = (peak is not None for peak in instance.tflops)
+    hardware = Hardware(instance.gpus, free, bfloat16, instance, float16=float16)
+    return hardware.with_gpu_memory(GpuMemory.of(free, instance.capability))
 
 
-def nearest_instance(gpu_name: str, bfloat16: bool) -> Instance:
-    """The table's machine with that GPU, else one of the same generation."""
+def nearest_instance(gpu_name: str, capability: float) -> Instance:
+    """The table's machine with that GPU, else one of the nearest generation."""
     words = re.split(r"\W+", gpu_name)
-    named = [instance for instance in instances().values() if instance.gpu in words]
-    return named[-1] if named else instances()["p4d.24xlarge" if bfloat16 else "p3.16xlarge"]
+    table = [instance for instance in instances().values() if not instance.note]
+    named = [instance for instance in table if instance.gpu in words]
+    return min(reversed(named or table), key=lambda instance: abs(instance.capability - capability))

@@ -1,18 +1,15 @@
 """A plan with its reasons, as `mgpu plan` shows it and plan.json stores it."""
 
 import math
-from dataclasses import replace
+from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from mgpu.engine.layout import Layout, Plan
-from mgpu.plan import memory
+from mgpu.plan import memory, scaling
 from mgpu.plan.memory import Memory
 from mgpu.plan.search import Estimate, ranked
-from mgpu.recipe.settings import Parallel
 from mgpu.units import size
-
-_UNLIMITED = 1 << 60
 
 
 class Tensor(BaseModel):
@@ -32,6 +29,7 @@ class Report(Plan):
     """For each rank."""
     step_seconds: float
     memory_limit: int
+    """Of each device's allocator. On GPUs it depends on the communicators that the layout opens."""
     needed_bytes: int
     """The smallest limit that the planner accepts for this plan."""
     stage_memory: list[Memory]
@@ -45,6 +43,8 @@ class Report(Plan):
     notes: list[str]
     remedies: list[str] = Field(default_factory=list)
     """If it does not fit: changes with which it does."""
+    modules: list[Path] = Field(default_factory=list)
+    """The user's own Python files that the model loads."""
 
 
 def _largest(estimate: Estimate) -> list[Tensor]:
@@ -80,32 +80,13 @@ def _why_lost(loser: Estimate, winner: Estimate) -> str:
     return f"{loser.seconds / winner.seconds - 1:.0%} slower: {cause}"
 
 
-def _scaling(best: Estimate, gain: float) -> list[str]:
-    """Says so if the batch is too small to keep the devices busy."""
-    problem = best.choice.problem
-    if problem.devices == 1 or gain >= 0.6 * problem.devices or (problem.cores or math.inf) < problem.devices:
-        return []
-    free = replace(problem, pins=Parallel())
-    doubled = tuple(replace(batch, rows=2 * batch.rows, tokens=2 * batch.tokens) for batch in problem.batches)
-    larger = ranked(replace(free, batch_size=2 * problem.batch_size, batches=doubled))[0]
-    fewer = ranked(replace(free, devices=problem.devices // 2))[0]
-    notes = [
-        f"At {problem.batch_size / problem.devices:.3g} examples a device, latency and fixed costs rule."
-    ]
-    if larger.fits and 2 * best.seconds > 1.15 * larger.seconds:
-        notes.append(
-            f"train.batch_size={2 * problem.batch_size} would give {2 * best.seconds / larger.seconds:.1f}x "
-            "the examples a second, but it changes the training."
-        )
-    if fewer.fits and fewer.seconds < 1.5 * best.seconds:
-        notes.append(f"Half the devices would give {best.seconds / fewer.seconds:.0%} of this speed.")
-    return notes
-
-
-def describe(estimates: list[Estimate]) -> Report:
+def describe(
+    estimates: list[Estimate], ranking: scaling.Ranking = ranked, batch_key: str = "batch_size"
+) -> Report:
+    """`ranking` is the search that gave the estimates, and `batch_key` the user's name for the batch size."""
     best, choice = estimates[0], estimates[0].choice
     problem, layout = choice.problem, choice.layout
-    gain = ranked(replace(problem, devices=1, memory=_UNLIMITED, pins=Parallel()))[0].seconds / best.seconds
+    gain = scaling.gain(best)
     return Report(
         layout=layout,
         precision=problem.precision,
@@ -130,5 +111,5 @@ def describe(estimates: list[Estimate]) -> Report:
         runners_up=[
             RunnerUp(layout=other.choice.layout, reason=_why_lost(other, best)) for other in estimates[1:5]
         ],
-        notes=_scaling(best, gain) if best.fits else [],
+        notes=scaling.advice(best, gain, ranking, batch_key) if best.fits else [],
     )
