@@ -8,6 +8,7 @@ from typing import Any
 
 from mgpu.checkpoints import Checkpoints
 from mgpu.cluster import probe
+from mgpu.data.learnt import inherited_in
 from mgpu.data.prepared import prepare
 from mgpu.errors import InputError
 from mgpu.files import digest, write_whole
@@ -24,7 +25,7 @@ def _view(run: Path, script: Path | None) -> tuple[dict[str, Any], Path]:
         return {f"the script {script}": digest(script)}, run
     recipe = load(run / "recipe.yaml")
     task, start = recipe.task(), recipe.train.init_from
-    data, steps = prepare(task), Checkpoints(run / "checkpoints").steps()
+    data, steps = prepare(task, inherited_in(run / "data")), Checkpoints(run / "checkpoints").steps()
     modules = json.loads((run / "plan.json").read_bytes())["modules"]
     return {
         "the recipe": digest(run / "recipe.yaml"),

@@ -33,7 +33,7 @@ class Planner:
         self._recipe, self._data, self.hardware, self._task = recipe, data, hardware, recipe.task()
         chosen = recipe.train.precision
         self._precision: Precision = (
-            hardware.fastest_precision(float16_is_sound=False) if chosen == "auto" else chosen
+            hardware.fastest_precision(self._task.sound_in_float16()) if chosen == "auto" else chosen
         )
         self._xla = recipe.parallel.xla or ("blocks" if hardware.gpu else "kernels")
 
@@ -149,7 +149,8 @@ class Planner:
             if fitting(_shortened(problem, length)):
                 found.append(f"shorter examples: --set {self._task.shorter(length)}")
                 break
-        for override in self._task.economies():
+        # A base's weights fit only a model of the base's shape.
+        for override in [] if self._recipe.train.init_from else self._task.economies():
             try:
                 recipe = overridden(self._recipe.sections(), [override])
                 if fitting(Planner(recipe, prepare(recipe.task()), self.hardware)._problem()):

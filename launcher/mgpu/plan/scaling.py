@@ -10,9 +10,9 @@ from mgpu.recipe.settings import Parallel
 Ranking = Callable[[Problem], list[Estimate]]
 
 _UNLIMITED = 1 << 60
-_WELL_USED = 0.6
-"""The gain for each device, from which on the devices count as well used."""
-_BATCH_FACTORS = (2, 4, 8, 16, 32, 64)
+_WELL_USED, _FULLY_USED = 0.6, 0.8
+"""A device's examples a second, as a share of those of one device alone."""
+_BATCH_FACTORS = (2, 4, 8, 16, 32)
 
 
 def gain(estimate: Estimate) -> float:
@@ -26,20 +26,22 @@ def _with_larger_batches(problem: Problem, factor: int) -> Problem:
     return replace(problem, batch_size=factor * problem.batch_size, batches=batches)
 
 
-def _larger_batch(best: Estimate, free: Problem, ranking: Ranking, batch_key: str) -> str | None:
-    """Names the smallest batch that uses the devices well, or else the last that is clearly faster."""
+def _larger_batch(best: Estimate, its_gain: float, ranking: Ranking, batch_key: str) -> str | None:
+    """Names the smallest batch at which each device does nearly what one does alone at the present batch.
+
+    If there is none, it names the last that is clearly faster than the one before.
+    """
+    free = replace(best.choice.problem, pins=Parallel())
     note, fastest = None, 1.0
     for factor in _BATCH_FACTORS:
         larger = ranking(_with_larger_batches(free, factor))[0]
         speed = factor * best.seconds / larger.seconds
         if not larger.fits or speed < 1.15 * fastest:
             break
-        its_gain, fastest = gain(larger), speed
-        enough = its_gain >= _WELL_USED * free.devices
+        fastest, enough = speed, speed * its_gain >= _FULLY_USED * free.devices
         note = (
-            f"{batch_key}={factor * free.batch_size} would use them {'all' if enough else 'better'} "
-            f"({its_gain:.1f}x one device) and give {speed:.1f}x the examples a second, "
-            "but it changes the training."
+            f"{batch_key}={factor * free.batch_size} would use them {'all' if enough else 'better'}, for "
+            f"{speed:.1f}x this plan's examples a second, but it changes the training."
         )
         if enough:
             break
@@ -53,13 +55,12 @@ def advice(best: Estimate, its_gain: float, ranking: Ranking, batch_key: str) ->
         return []
     if problem.cores and problem.cores < problem.devices:  # A rehearsal, whose ranks take turns.
         return []
-    free = replace(problem, pins=Parallel())
     notes = [
         f"At {problem.batch_size / problem.devices:.3g} examples a device, latency and fixed costs rule."
     ]
-    if larger := _larger_batch(best, free, ranking, batch_key):
+    if larger := _larger_batch(best, its_gain, ranking, batch_key):
         notes.append(larger)
-    fewer = ranking(replace(free, devices=problem.devices // 2))[0]
+    fewer = ranking(replace(problem, pins=Parallel(), devices=problem.devices // 2))[0]
     if fewer.fits and fewer.seconds < 1.5 * best.seconds:
         notes.append(f"Half the devices would give {best.seconds / fewer.seconds:.0%} of this speed.")
     return notes
