@@ -128,10 +128,7 @@ def evaluate(saved: Saved, words: Sequence[str]) -> None:
         say(f"Data: {note}")
         examples = task.examples(folder, "valid")
         assert examples is not None
-        signatures = {
-            f"{name}_signature": text
-            for name, text in getattr(task, "signatures", lambda *_: {})(files, options).items()
-        }
+        signatures = {f"{name}_signature": text for name, text in task.signatures(files, options).items()}
         for name, text in signatures.items():
             say(f"{name} {text}")
         session = stack.enter_context(_session(saved, _roomiest_gpu(saved)))

@@ -18,7 +18,7 @@ from mgpu.model import PADDING, Examples, Generator, Scored
 from mgpu.models.nematus import bleu
 from mgpu.models.nematus.beam import search
 from mgpu.models.nematus.corpus import SIDES
-from mgpu.models.nematus.settings import Data, Decoding
+from mgpu.models.nematus.settings import Data, Decoding, Evaluation
 from mgpu.models.nematus.words import Words
 
 _WINDOW = 2000
@@ -31,7 +31,7 @@ _FULL_STOPS = (".", "!", "?", "\N{IDEOGRAPHIC FULL STOP}")
 
 
 class Translator(Generator):
-    def __init__(self, folder: Path, trained: Trained, data: Data = Data()) -> None:  # noqa: B008
+    def __init__(self, folder: Path, trained: Trained, data: Data) -> None:
         self._source, self._target = (Words.read(folder, side) for side in SIDES)
         self._data = data
         specs = {"source": tf.TensorSpec([None, None], tf.int32), "beam_size": tf.TensorSpec([], tf.int32)}
@@ -40,12 +40,12 @@ class Translator(Generator):
     def generate(self, inputs: Sequence[Path], options: Decoding) -> Iterator[str]:
         return (f"{line}\n" for line in self._translate(sentence_groups(inputs, _WINDOW), options.beam_size))
 
-    def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
+    def score(self, files: Sequence[Path], examples: Examples, options: Evaluation) -> Scored:
         """Of every line, also those too long to train on."""
         references = bleu.references(files)
         sources = list(itertools.islice(sentences(files[0]), len(references)))
         outputs = list(self._translate([sources], options.beam_size))
-        tokenizer = getattr(options, "bleu_tokenizer", None) or getattr(self._data, "bleu_tokenizer", "auto")
+        tokenizer = options.bleu_tokenizer or self._data.bleu_tokenizer
         scores = {
             "bleu": bleu.metric(references, tokenizer).corpus_score(outputs, None).score,
             "chrf": sacrebleu.corpus_chrf(outputs, [references]).score,
