@@ -38,8 +38,8 @@ def pinned(layout):
         (8, "data=8,vocab=1", 1),
         (8, "data=8,vocab=8", 1),
         (8, "data=8,vocab=2", 3),  # All ranks, those that share a table, and those that hold one shard.
-        (3, "stages=3", 2),
-        (6, "data=2,stages=3,vocab=1", 3),
+        (3, "stages=3", 3),
+        (6, "data=2,stages=3,vocab=1", 4),
     ],
 )
 def test_each_communicator_of_a_rank_has_its_reserve(count, layout, communicators):

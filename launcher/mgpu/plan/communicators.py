@@ -9,9 +9,10 @@ from mgpu.plan.search import Estimate, best_for, ranked
 
 
 def most_communicators(choice: Choice) -> int:
-    """Of any one rank. The engine opens one for each distinct group of ranks that exchange anything."""
+    """Of any one rank. The engine opens one for all ranks, and one for each other group that exchanges."""
     layout = choice.layout
-    groups: set[tuple[int, ...]] = {*layout.pairs(), *map(layout.vocab_group, range(layout.ranks))}
+    groups: set[tuple[int, ...]] = {tuple(range(layout.ranks)), *layout.pairs()}
+    groups.update(map(layout.vocab_group, range(layout.ranks)))
     for bucket in choice.problem.profile.buckets:
         shards = range(layout.vocab) if bucket.by_rows else [None]
         groups.update(layout.holders(choice.stages(bucket), shard) for shard in shards)
