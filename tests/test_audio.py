@@ -153,12 +153,12 @@ def test_unusable_recordings_are_skipped_and_named(tmp_path, tmp_path_factory):
     for name, length in (("a.wav", 70_000), ("b.wav", 100), ("d.flac", 101)):
         soundfile.write(tmp_path / name, tone(8000, 9)[:length], 8000)
     (tmp_path / "c.wav").touch()
-    (tmp_path / "e.mp3").touch()
+    (tmp_path / "e.aac").touch()
     soundfile.write(tmp_path / "late fault.wav", np.append(np.zeros(300_000), np.nan), 8000, "FLOAT")
     soundfile.write(tmp_path / "long.wav", np.zeros(12 * 3600 + 1), 1)
     out = tmp_path_factory.mktemp("stored")
     assert waves.store(out, "train", tmp_path, 8000, 256, True, 100).replace(f"{tmp_path}/", "") == (
-        "2 files, 9 s (skipped 1 not .wav or .flac: e.mp3; 1 too short: b.wav; "
+        "2 files, 9 s (skipped 1 not .wav or .flac or .mp3: e.aac; 1 too short: b.wav; "
         "2 unreadable: c.wav, late fault.wav; 1 over 12 hours: long.wav)"
     )
     with pytest.raises(InputError, match=r"long\.wav lasts over 12 hours"):

@@ -13,8 +13,9 @@ from mgpu.data import audio
 from mgpu.data.text import map_ids
 from mgpu.errors import InputError
 from mgpu.models.deepspeech import corpus, features, sample
+from mgpu.models.deepspeech.alphabet import Alphabet
 from mgpu.models.deepspeech.decode import Lexicon, beam_search, error_rates, greedy
-from mgpu.models.deepspeech.manifest import Alphabet, clips
+from mgpu.models.deepspeech.manifest import clips
 
 CSV = "wav_filename,wav_filesize,transcript\né.wav,1,café null\nsub/b.wav,2,nan\n"
 ALPHABET = "# A comment\n \na\né\n\\#\n"
@@ -164,14 +165,12 @@ def test_a_csv_saved_any_way(tmp_path, name):
         ("", "header"),
         (CSV.partition("\n")[2], "line 1 .*header"),
         ("a.wav,1,yes\n" + CSV, "line 1 .*header"),
-        ('wav_filename,transcript\na.wav,"yes\nno"\n', r"line 2 has '\\n'"),
         (CSV.replace("wav_filesize", "transcript"), "line 1 .*each once"),
         (CSV + "\nc.wav,3,yes, no\n", "line 5 has 4 fields"),
         (CSV + "c.wav,yes\n", "line 4 has 2 fields"),
         (CSV + ",3,yes\n", "line 4 has no wav_filename"),
         (CSV.replace("café", '"café'), "line 2 is not CSV"),
         (CSV.encode("latin-1"), "line 2 is not UTF-8"),
-        (CSV.replace("é ", "è "), r"line 2 has 'è' \(U\+00E8\), which is not in the alphabet"),
     ],
 )
 def test_a_bad_csv_is_refused_by_line(tmp_path, content, message):

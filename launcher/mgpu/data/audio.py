@@ -11,9 +11,10 @@ import numpy as np
 import soundfile
 import soxr
 
+from mgpu.data import mp3
 from mgpu.errors import InputError
 
-SUFFIXES = (".wav", ".flac")
+SUFFIXES = (".wav", ".flac", ".mp3")
 LONGEST = 12 * 3600
 """Seconds in a file."""
 _BLOCK = 1 << 18
@@ -21,6 +22,8 @@ _UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a wav file to a pipe cannot know its size, and declares at least this."""
 _LOUDEST = 100
 """Far past the overshoot of any float file whose full scale is 1."""
+_MP3_MARGIN = 5 * 1152
+"""Samples in an MP3 file that need not be sound: its header frame, and the encoder's delay and padding."""
 
 
 class _File(soundfile.SoundFile):
@@ -30,8 +33,25 @@ class _File(soundfile.SoundFile):
         return self.frames < 2**62
 
     def seekable(self) -> bool:
-        """soundfile seeks after each read if it can, which fails at the end of such a file."""
-        return self.counted and super().seekable()
+        """soundfile seeks after each read if it can, which fails at the end of such a file.
+
+        In an MP3 file, a seek also loses the bits that a frame borrows from earlier ones.
+        """
+        return self.counted and self.format != "MP3" and super().seekable()
+
+
+def _check_length(path: Path, file: _File) -> None:
+    """libsndfile reads a part of these files, and tells at most its log."""
+    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+    rf64 = re.search(r"count \d+ does not match value from 'ds64' chunk of (\d+)", file.extra_info)
+    cut = (sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE) or (rf64 and file.frames < int(rf64[1]))
+    if file.format == "MP3":
+        samples, declared = mp3.length(path)
+        cut = declared and file.frames > samples + _MP3_MARGIN
+        if file.frames < 0.999 * samples - _MP3_MARGIN:
+            raise InputError(f"{path} is longer than its first frame says. Encode it again, or as FLAC.")
+    if cut:
+        raise InputError(f"{path} is shorter than its header says. Copy it again.")
 
 
 @contextmanager
@@ -40,16 +60,10 @@ def _open(path: Path) -> Iterator[_File]:
         raise InputError(f"There is no audio file {path}.")
     try:
         with _File(os.fsencode(path)) as file:
-            # libsndfile reads what is left of a truncated wav file, and tells only its log.
-            sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            rf64 = re.search(r"count \d+ does not match value from 'ds64' chunk of (\d+)", file.extra_info)
-            if (sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE) or (
-                rf64 and file.frames < int(rf64[1])
-            ):
-                raise InputError(f"{path} is shorter than its header says. Copy it again.")
+            _check_length(path, file)
             yield file
     except (soundfile.SoundFileError, TypeError):  # The second is for a .raw file, which has no header.
-        raise InputError(f"{path} cannot be read as audio. Give a whole wav or FLAC file.") from None
+        raise InputError(f"{path} cannot be read as audio. Give a whole wav, FLAC or MP3 file.") from None
 
 
 def seconds(path: Path) -> float:

@@ -16,6 +16,7 @@ LONGEST = 1_000_000
 """Characters in a line, or in a word where lines have no limit."""
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 @contextmanager
@@ -58,6 +59,18 @@ def passages(path: Path, newline: str | None = None) -> Iterator[str]:
 def sentences(path: Path) -> Iterator[list[str]]:
     """The tokens of each line."""
     return map(str.split, lines(path))
+
+
+def tab_separated(line: str) -> list[str]:
+    """The fields of a line in a corpus, where quotes are text and need not pair up.
+
+    Only a field that is plainly escaped, with quotes around it and doubled inside, is unescaped.
+    """
+    fields = [field.strip() for field in line.removeprefix("\ufeff").split("\t")]
+    return [
+        field[1:-1].replace('""', '"') if '""' in field[1:-1] and _QUOTED.fullmatch(field) else field
+        for field in fields
+    ]
 
 
 def given_sentences(paths: Sequence[Path]) -> Iterator[list[str]]:

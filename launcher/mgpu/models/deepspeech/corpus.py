@@ -15,8 +15,10 @@ from mgpu.data.sources import Originals, Skipped, in_order
 from mgpu.data.text import write_ids
 from mgpu.errors import InputError
 from mgpu.limits import core_count
+from mgpu.models.deepspeech.alphabet import Alphabet
+from mgpu.models.deepspeech.census import Census
 from mgpu.models.deepspeech.features import RATE, mfcc
-from mgpu.models.deepspeech.manifest import Alphabet, Clip, clips
+from mgpu.models.deepspeech.manifest import Clip, clips
 
 _THREADS = min(8, core_count())
 _Loaded = tuple[np.ndarray, list[int], int]
@@ -25,8 +27,8 @@ _Loaded = tuple[np.ndarray, list[int], int]
 
 def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, max_seconds: float) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
-    for clip in clips(csvs):  # A stray character should stop the run now, not after an hour of decoding.
-        alphabet.encode(clip.transcript, clip.where)
+    census = Census(clips(csvs))
+    census.require(alphabet)
     skipped, originals, frames, samples = Skipped(), Originals(), array("i"), 0
     load = functools.partial(_load, alphabet=alphabet, max_seconds=max_seconds)
 
@@ -49,7 +51,8 @@ def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, ma
         raise InputError(f"There is no usable clip in {', '.join(map(str, csvs))}{skipped}.")
     originals.write(folder / f"{split}.digest")
     np.save(folder / f"{split}.lengths.npy", np.column_stack([frames, characters]))
-    return f"{len(frames):,} clip{'s' * (len(frames) > 1)}, {samples / RATE:,.0f} s{skipped}"
+    noun = "clip" if len(frames) == 1 else "clips"
+    return f"{len(frames):,} {noun}, {samples / RATE:,.0f} s{census.folded(alphabet)}{skipped}"
 
 
 def _load(clip: Clip, alphabet: Alphabet, max_seconds: float) -> _Loaded | str:

@@ -7,8 +7,8 @@ import numpy as np
 from mgpu.data import audio
 from mgpu.data.order import scramble
 from mgpu.model import Split
+from mgpu.models.deepspeech.alphabet import Alphabet
 from mgpu.models.deepspeech.features import RATE
-from mgpu.models.deepspeech.manifest import Alphabet
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _LETTER = RATE * 80 // 1000

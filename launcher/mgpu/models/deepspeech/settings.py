@@ -4,14 +4,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, ModelSettings, Positive, Settings
+from mgpu.recipe.settings import (
+    Count,
+    DataSettings,
+    Fraction,
+    InputFile,
+    InputPath,
+    ModelSettings,
+    Positive,
+    Settings,
+)
 
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Tables = Annotated[tuple[InputFile, ...], Field(min_length=1), BeforeValidator(_listed)]
+Tables = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_listed)]
 
 
 class Model(ModelSettings):
@@ -33,11 +42,17 @@ class Data(DataSettings):
     files = (*DataSettings.files, "alphabet_config_path")
 
     train: Tables | None = None
-    """A CSV with the columns `wav_filename` and `transcript`, or a list of them."""
+    """A CSV of `wav_filename` and `transcript`, a Common Voice TSV, a LibriSpeech folder, or a list."""
     valid: Tables | None = None
     """The same, for validation."""
     alphabet_config_path: InputFile | None = None
     """One character a line. By default a space, a to z and the apostrophe."""
+    fold_case: bool = True
+    """A letter that the alphabet has only in the other case becomes that one."""
+    fold_punctuation: bool = False
+    """Leave out the punctuation that the alphabet lacks, and straighten apostrophes."""
+    extend_vocabulary: bool = False
+    """Add the training transcripts' other characters to the alphabet, or to the base's."""
     max_seconds: Positive = 60.0
     """Longer clips are skipped."""
     order: Literal["shortest first", "shuffled"] = "shortest first"
@@ -45,7 +60,7 @@ class Data(DataSettings):
 
 
 class Decoding(Settings):
-    """Transcribes audio files, folders of them, or the clips of a CSV: one line for each."""
+    """Transcribes audio files, folders of them, or the clips of a CSV or TSV: one line for each."""
 
     beam_width: Annotated[Count, Field(le=65536)] = 32
     """Prefixes that the search keeps. 1 is greedy decoding."""

@@ -11,7 +11,9 @@ from mgpu.data.sources import stamp
 from mgpu.data.text import map_ids, padded_rows
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.deepspeech import corpus, features, sample
-from mgpu.models.deepspeech.manifest import Alphabet, clips
+from mgpu.models.deepspeech.alphabet import Alphabet
+from mgpu.models.deepspeech.census import Census
+from mgpu.models.deepspeech.manifest import clips, listings
 from mgpu.models.deepspeech.settings import Data, Decoding, Model
 
 _FRAME_MULTIPLE = 8
@@ -40,10 +42,6 @@ class Clips(Examples):
         }
 
 
-def _alphabet(folder: Path) -> Alphabet:
-    return Alphabet("".join(json.loads((folder / "alphabet.json").read_bytes())))
-
-
 class DeepSpeech(Task):
     metrics: ClassVar = {"wer": "lowest", "cer": "lowest"}
     decoding = generation = Decoding
@@ -53,35 +51,47 @@ class DeepSpeech(Task):
         self.model, self.data = model, data
 
     def preparation(self) -> Sequence[Any]:
-        data, code = self.data, [Path(sample.__file__), Path(features.__file__)]
+        data = self.data
         train, valid = (
-            [*tables, stamp(clip.audio for clip in clips(tables))] if tables else []
-            for tables in (data.train, data.valid)
+            [*listings(sources), stamp(clip.audio for clip in clips(sources))] if sources else []
+            for sources in (data.train, data.valid)
         )
-        return [*train, data.max_seconds, *valid, data.alphabet_config_path, *code]
+        spelling = data.alphabet_config_path, data.fold_case, data.fold_punctuation, data.extend_vocabulary
+        return [train, valid, data.max_seconds, spelling]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         return sample.write(folder)
 
-    def learn(self, folder: Path, files: Sequence[Path]) -> None:
+    def _folding(self, characters: str) -> Alphabet:
+        return Alphabet(characters, self.data.fold_case, self.data.fold_punctuation)
+
+    def _alphabet(self, folder: Path) -> Alphabet:
+        return self._folding("".join(json.loads((folder / "alphabet.json").read_bytes())))
+
+    def _choose_alphabet(self, folder: Path, files: Sequence[Path], default: Alphabet) -> None:
         path = self.data.alphabet_config_path
-        (folder / "alphabet.json").write_text(
-            json.dumps([*(Alphabet.read(path) if path else Alphabet.DEFAULT).characters])
-        )
+        alphabet = self._folding((Alphabet.read(path) if path else default).characters)
+        if self.data.extend_vocabulary:
+            alphabet = Census(clips(files)).extended(alphabet)
+        # A stray character in either split should stop the launch now, not after an hour of decoding.
+        Census(clips([*files, *(self.data.valid or ())])).require(alphabet)
+        (folder / "alphabet.json").write_text(json.dumps([*alphabet.characters]))
+
+    def learn(self, folder: Path, files: Sequence[Path]) -> None:
+        self._choose_alphabet(folder, files, Alphabet.DEFAULT)
 
     def inherit(self, folder: Path, files: Sequence[Path]) -> str:
-        if self.data.alphabet_config_path:
-            self.learn(folder, files)
+        self._choose_alphabet(folder, files, self._alphabet(folder))
         return ""
 
     def vocabularies(self, folder: Path) -> list[Vocabulary]:
-        ids = {label: i for i, label in enumerate([*_alphabet(folder).characters, "blank"])}
+        ids = {label: i for i, label in enumerate([*self._alphabet(folder).characters, "blank"])}
         return [
             Vocabulary("characters and the blank", ids, {"layer6.dense/kernel": 1, "layer6.dense/bias": 0})
         ]
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
-        return corpus.store(folder, split, files, _alphabet(folder), self.data.max_seconds)
+        return corpus.store(folder, split, files, self._alphabet(folder), self.data.max_seconds)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         return Clips(folder, split, self.data.order) if (folder / f"{split}.ids").exists() else None
@@ -95,9 +105,9 @@ class DeepSpeech(Task):
     def network(self, folder: Path) -> Network:
         from mgpu.models.deepspeech.network import build
 
-        return build(self.model, len(_alphabet(folder).characters) + 1)
+        return build(self.model, len(self._alphabet(folder).characters) + 1)
 
     def generator(self, folder: Path, trained: Any) -> Generator:
         from mgpu.models.deepspeech.transcriber import Transcriber
 
-        return Transcriber(_alphabet(folder), trained)
+        return Transcriber(self._alphabet(folder), trained)

@@ -8,10 +8,10 @@ from typing import IO
 
 import numpy as np
 
-from mgpu.data.lines import lines, sentences
 from mgpu.data.text import map_ids, padded_rows
 from mgpu.errors import InputError
 from mgpu.model import PADDING, Examples, Fields
+from mgpu.models.nematus.parallel import ParallelText
 from mgpu.models.nematus.words import Words
 
 SIDES = ("source", "target")
@@ -20,33 +20,14 @@ _CHUNK = 1 << 14
 
 
 def count_pairs(files: Sequence[Path]) -> int:
-    """One file may have more blank lines at its end, if the text of both ends on the same line."""
-    counts, ends = zip(*map(_extent, files), strict=True)
-    if counts[0] != counts[1] and ends[0] != ends[1]:
-        pairs = enumerate(zip(*map(lines, files), strict=False), 1)
-        odd = next((number for number, (one, other) in pairs if one.isspace() != other.isspace()), None)
-        raise InputError(
-            f"{files[0]} has {counts[0]:,} lines but {files[1]} has {counts[1]:,}. "
-            + (f"Line {odd} is blank in only one of them. " if odd else "")
-            + "Give two files with one sentence and its translation on each line."
-        )
-    return min(counts)
+    return ParallelText(files).count
 
 
-def _extent(path: Path) -> tuple[int, int]:
-    """The number of the last line, and of the last that is not blank."""
-    number = end = 0
-    for number, line in enumerate(lines(path), 1):
-        if not line.isspace():
-            end = number
-    return number, end
-
-
-def _stored_lengths(folder: Path, split: str, side: str, path: Path, count: int) -> Iterator[array]:
-    """Writes the ids of the first `count` lines a chunk at a time, and gives each chunk's lengths."""
-    rows = map(Words.read(folder, side).encode, itertools.islice(sentences(path), count))
+def _stored_lengths(folder: Path, split: str, side: str, text: ParallelText) -> Iterator[array]:
+    """Writes a side's ids a chunk at a time, and gives each chunk's lengths."""
+    rows = map(Words.read(folder, side).encode, text.sentences(SIDES.index(side)))
     with (folder / f"{split}.{side}.ids").open("wb") as file:
-        for _ in range(0, count, _CHUNK):
+        for _ in range(0, text.count, _CHUNK):
             ids, lengths = array("i"), array("i")
             for row in itertools.islice(rows, _CHUNK):
                 ids.fromlist(row)
@@ -61,10 +42,10 @@ def _head(file: IO[bytes], kind: str, rows: int) -> None:
     np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": (rows, 2)})
 
 
-def store(folder: Path, split: str, files: Sequence[Path], maxlen: int) -> str:
+def store(folder: Path, split: str, text: ParallelText, maxlen: int) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
-    count, kept, start = count_pairs(files), 0, np.zeros(2, np.int64)
-    sides = (_stored_lengths(folder, split, *side, count) for side in zip(SIDES, files, strict=True))
+    count, kept, start = text.count, 0, np.zeros(2, np.int64)
+    sides = (_stored_lengths(folder, split, side, text) for side in SIDES)
     with (
         (folder / f"{split}.starts.npy").open("wb") as starts,
         (folder / f"{split}.lengths.npy").open("wb") as lengths,
@@ -81,7 +62,7 @@ def store(folder: Path, split: str, files: Sequence[Path], maxlen: int) -> str:
             _head(file, kind, kept)
     if not kept:
         raise InputError(
-            f"No pair in {files[0]} and {files[1]} has 1 to {maxlen} tokens on both sides. "
+            f"No pair in {text} has 1 to {maxlen} tokens on both sides. "
             "Check the files, or raise data.maxlen."
         )
     fate = "skipped" if split == "train" else "left out of the loss"

@@ -13,6 +13,24 @@ def _pair(value: Any) -> Any:
     return value
 
 
+def _text(value: Any) -> Any:
+    files = value if isinstance(value, list | tuple) else [value]
+    if len(files) not in (1, 2):
+        raise ValueError("should be two files, written [SOURCE, TARGET], or one with a tab between them")
+    return files
+
+
+def _columns(value: Any) -> Any:
+    listed = list(value) if isinstance(value, list | tuple) else []
+    numbers = all(type(column) is int and column > 0 for column in listed)
+    names = all(isinstance(column, str) for column in listed)
+    if len(listed) != 2 or listed[0] == listed[1] or not (numbers or names):
+        raise ValueError("should be two different columns, as numbers from 1 or as names: [1, 2] or [en, de]")
+    return value
+
+
+Text = Annotated[tuple[InputFile, ...], BeforeValidator(_text)]
+Columns = Annotated[tuple[int, int] | tuple[str, str], BeforeValidator(_columns)]
 Pair = Annotated[tuple[InputFile, InputFile], BeforeValidator(_pair)]
 TableSize = Annotated[Count, Field(ge=4)]
 Tokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
@@ -57,10 +75,12 @@ class Data(DataSettings):
     files = (*DataSettings.files, "dictionaries")
     scoring: ClassVar[tuple[str, ...]] = ("bleu_tokenizer",)
 
-    train: Pair | None = None
-    """`[SOURCE, TARGET]`: line-aligned, tokenised UTF-8. Without it, a synthetic sample serves."""
-    valid: Pair | None = None
+    train: Text | None = None
+    """`[SOURCE, TARGET]`, line-aligned, or one TSV: tokenised UTF-8. Without it, a sample serves."""
+    valid: Text | None = None
     """The same, for validation."""
+    columns: Columns | None = None
+    """The source's and the target's in a TSV that has others: numbers from 1, or names in its header."""
     dictionaries: Pair | None = None
     """`[SOURCE, TARGET]`: Nematus JSON of either kind. Built from the training text if absent."""
     subwords: Count | None = None
@@ -89,7 +109,7 @@ class Decoding(Settings):
 
 
 class Evaluation(Decoding):
-    """Scores the translations of a source file against its references. FILES are these two."""
+    """Scores the translations of a source file against its references. FILES are these two, or one TSV."""
 
     bleu_tokenizer: Tokenizer | None = None
     """In place of the run's data.bleu_tokenizer."""

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mgpu.data.lines import sentences
 from mgpu.data.text import END, Dictionary, unknown_note
 from mgpu.errors import InputError
 from mgpu.model import Examples, Fields, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.nematus import bleu, corpus, sample, words
 from mgpu.models.nematus.corpus import SIDES, Pairs
+from mgpu.models.nematus.parallel import ParallelText
 from mgpu.models.nematus.settings import Data, Decoding, Evaluation, Model
 from mgpu.models.nematus.words import Subwords, Words
 
@@ -28,9 +28,11 @@ class Nematus(Task):
 
     def preparation(self) -> Sequence[Any]:
         data = self.data
-        files = [path for pair in (data.train, data.valid, data.dictionaries) for path in pair or [None]]
         return [
-            *files,
+            data.train,
+            data.valid,
+            data.dictionaries,
+            data.columns,
             self.sizes,
             data.maxlen,
             data.subwords,
@@ -42,16 +44,16 @@ class Nematus(Task):
         return sample.write(folder, self.data.maxlen)
 
     def learn(self, folder: Path, files: Sequence[Path]) -> None:
-        pairs = corpus.count_pairs(files)
+        text = ParallelText(files, self.data.columns)
         if self.data.subwords:
-            words.learn_subwords(folder, files, pairs, self.data.subwords)
-        for side, dictionary, size in zip(SIDES, self._dictionaries(folder, files), self.sizes, strict=True):
+            words.learn_subwords(folder, text, self.data.subwords)
+        for side, dictionary, size in zip(SIDES, self._dictionaries(folder, text), self.sizes, strict=True):
             dictionary.capped(size).write(folder / f"{side}.json")
 
-    def _dictionaries(self, folder: Path, training: Sequence[Path]) -> list[Dictionary]:
+    def _dictionaries(self, folder: Path, training: ParallelText) -> list[Dictionary]:
         shared = self.model.tie_encoder_decoder_embeddings
         if not self.data.dictionaries:
-            sides = [map(Subwords(folder).split, sentences(path)) for path in training]
+            sides = [map(Subwords(folder).split, training.sentences(side)) for side in (0, 1)]
             return (
                 [Dictionary.build(itertools.chain(*sides))] * 2 if shared else [*map(Dictionary.build, sides)]
             )
@@ -71,10 +73,11 @@ class Nematus(Task):
             raise InputError(
                 "train.init_from: the base has whole tokens, not subwords. Set data.subwords=null."
             )
+        text = ParallelText(files, self.data.columns)
         if self.data.extend_vocabulary and words.has_subwords(folder):
-            words.extend_subwords(folder, itertools.chain(*map(sentences, files)))
+            words.extend_subwords(folder, itertools.chain(text.sentences(0), text.sentences(1)))
         split = Subwords(folder).split
-        counts = [Counter(token for line in sentences(path) for token in split(line)) for path in files]
+        counts = [Counter(token for line in text.sentences(side) for token in split(line)) for side in (0, 1)]
         notes = []
         for side, own, size in zip(SIDES, counts, self.sizes, strict=True):
             dictionary, fix = (
@@ -103,7 +106,7 @@ class Nematus(Task):
         ]
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
-        return corpus.store(folder, split, files, self.data.maxlen)
+        return corpus.store(folder, split, ParallelText(files, self.data.columns), self.data.maxlen)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         stored = (folder / f"{split}.lengths.npy").exists()

@@ -3,15 +3,15 @@
 import io
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
 import sentencepiece
 
-from mgpu.data.lines import sentences
 from mgpu.data.text import END, Dictionary
 from mgpu.errors import InputError
+from mgpu.models.nematus.parallel import ParallelText
 
 _FILE = "subwords.model"
 _MOST_LINES = 1_000_000
@@ -30,10 +30,12 @@ def given_dictionary(path: Path) -> Dictionary:
     return dictionary
 
 
-def learn_subwords(folder: Path, files: Sequence[Path], pairs: int, size: int) -> None:
+def learn_subwords(folder: Path, text: ParallelText, size: int) -> None:
     """Byte-pair encoding of both sides together, which changes no character."""
-    stride, model = 1 + pairs // _MOST_LINES, io.BytesIO()
-    lines = (" ".join(line) for path in files for line in itertools.islice(sentences(path), 0, pairs, stride))
+    stride, model = 1 + text.count // _MOST_LINES, io.BytesIO()
+    lines = (
+        " ".join(line) for side in (0, 1) for line in itertools.islice(text.sentences(side), 0, None, stride)
+    )
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=lines,
@@ -47,7 +49,7 @@ def learn_subwords(folder: Path, files: Sequence[Path], pairs: int, size: int) -
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise InputError(f"data.subwords={size} cannot be learnt from {files[0]}: {error}") from None
+        raise InputError(f"data.subwords={size} cannot be learnt from {text}: {error}") from None
     (folder / _FILE).write_bytes(model.getvalue())
 
 

@@ -37,7 +37,7 @@ class Model(ModelSettings):
 
 class Data(DataSettings):
     train: InputPath | None = None
-    """A folder of `.wav` or `.flac` files, or one file."""
+    """A folder of `.wav`, `.flac` or `.mp3` files, or one file."""
     valid: InputPath | None = None
     """The same, for validation."""
     desired_sample_rate: Count = 4410
