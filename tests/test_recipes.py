@@ -100,7 +100,7 @@ def test_a_bundled_model_imports_from_no_folder(tmp_path):
         ("extends: demo\ntrain: {batch_size: true}", "train.batch_size: should be a number"),
         ("extends: demo\ntrain: {sed: 1, batch_size: 0}", r"(?s)train\.seed.*train\.batch_size"),
         ("model: {name: nematos}", "Did you mean nematus"),
-        ("extends: demo\ndata: {train: one.txt}", r"\[SOURCE, TARGET\]"),
+        ("extends: demo\ndata: {train: [a, b, c]}", r"\[SOURCE, TARGET\]"),
         ("", "YAML mapping"),
         ("a: [", "not valid YAML"),
         ("extends: demo\n# café", "line 2 is not UTF-8"),

@@ -12,6 +12,7 @@ import traceback
 
 from mgpu.claim import claim, reserve
 from mgpu.cluster import mpi, remote, shared_memory
+from mgpu.comm import TransportOutOfMemory
 from mgpu.engine.layout import Plan
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import full_disk
@@ -30,6 +31,9 @@ def _failure(job: Job, rank: int, error: BaseException) -> dict[str, str]:
         traceback.print_exc()
     if isinstance(error, MgpuError):
         return {"cause": "input" if isinstance(error, InputError) else "error", "message": str(error)}
+    if isinstance(error, TransportOutOfMemory):
+        advice = " Leave it more with a lower --memory." if job.script else ""
+        return {"cause": "reserve", "message": f"NCCL ran out of memory on rank {rank}.{advice}"}
     if full := full_disk(error):
         return {"cause": "error", "message": f"Rank {rank} failed. {full}"}
     summary = traceback.format_exception_only(error)[0].strip()[:1000]

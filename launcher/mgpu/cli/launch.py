@@ -10,7 +10,7 @@ from mgpu.cli.console import prepared, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cli.view import View
 from mgpu.cluster import pool, slurm
-from mgpu.cluster.supervisor import OutOfMemory, Stopped, handling_signals, supervise
+from mgpu.cluster.supervisor import OutOfMemory, ReserveTooSmall, Stopped, handling_signals, supervise
 from mgpu.cluster.watchdog import Lost, hang_seconds
 from mgpu.engine.course import Course
 from mgpu.errors import InputError, MgpuError
@@ -143,6 +143,9 @@ def _train(
     retries = restarts = in_vain = 0
     while True:
         say(f"Plan: {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
+        if not retries and not restarts:
+            plan.say_gain(report)
+        job = job.with_memory(report.memory_limit)
         run.require_checkpoints()
         with writing(job.run):
             write_whole(job.run / "plan.json", report.model_dump_json(indent=1))
@@ -160,6 +163,11 @@ def _train(
                 "yellow",
             )
             report = tighter or report
+        except ReserveTooSmall as error:
+            retries += 1
+            if retries > _MEMORY_RETRIES:
+                raise MgpuError(f"{error} A larger reserve does not help. See {job.log(0).parent}.") from None
+            planner, report = plan.with_larger_reserve(planner, error)
         except Lost as error:
             run.require_checkpoints()
             _say_all(checkpoints.set_aside_damaged())

@@ -31,6 +31,10 @@ class OutOfMemory(MgpuError):
     """A rank's allocator refused a tensor."""
 
 
+class ReserveTooSmall(MgpuError):
+    """NCCL found too little of a GPU's memory left outside the allocator."""
+
+
 class Stopped(MgpuError):
     def __init__(self, number: int, detail: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}{detail}")
@@ -132,7 +136,8 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             elif event["kind"] == "terminated":
                 watch.terminated.add(event["rank"])
             elif event["kind"] == "failure":
-                watch.failure = watch.failure or event
+                if not watch.failure or watch.failure["cause"] == "link":  # A peer may know why it broke.
+                    watch.failure = event
                 if not event["orderly"]:
                     orders.close()
             elif event["kind"] == "end":
@@ -158,7 +163,7 @@ def _outcome(job: Job, watch: _Watch, mpirun_output: str) -> dict[str, Any]:
         cause = failure["message"] if failure else watch.frozen
         raise Stopped(watch.signal, f"{saved} {cause}" if cause and end.get("step") is None else saved)
     if failure and failure["cause"] != "link":
-        kinds = {"memory": OutOfMemory, "input": InputError}
+        kinds = {"memory": OutOfMemory, "reserve": ReserveTooSmall, "input": InputError}
         raise kinds.get(failure["cause"], MgpuError)(failure["message"])
     stopped = end.get("reason") == "stopped" and not job.script
     if end and not stopped:

@@ -112,7 +112,7 @@ class Train(Settings):
     seed: Annotated[Natural, Field(lt=2**32)] = 1
     """Fixes the initial weights, the data order and the dropout masks."""
     precision: Literal["auto", Precision] = "auto"
-    """`auto` is bfloat16 on devices with instructions for it, else float32. A resume keeps it."""
+    """`auto` is bfloat16 if fast, else float16 if fast and sound, else float32. A resume keeps it."""
     init_from: AnyPath | None = None
     """A run whose best weights (or latest, if it never validated) and vocabulary start this one."""
     optimizer: Literal["adam", "sgd", "nesterov"] = "adam"
