@@ -45,7 +45,9 @@ def cases(request):
 
 @pytest.fixture(scope="module")
 def plain(cases):
-    return plain_results(SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names}))
+    return plain_results(
+        SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names})
+    )
 
 
 @pytest.mark.parametrize("flags", SAMPLE | MATRIX)
