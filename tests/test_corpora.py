@@ -56,6 +56,11 @@ def test_common_voice_is_read_as_published(tmp_path, suffix):
     assert data.notes[0].startswith("train: 3 clips, 3 s (folded the case of 3 letters and the punctuation")
 
 
+def test_a_sentence_that_is_broken_over_two_lines_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 2 has 4 fields"):
+        prepared("deepspeech", f"data.train={common_voice(tmp_path, ['one' + chr(10) + 'two'])}")
+
+
 def test_librispeech_is_read_as_published(tmp_path):
     for speaker, lines in {"19": ["NORTHANGER ABBEY", "IT'S HERE"], "26": ["CHAPTER ONE"]}.items():
         (chapter := tmp_path / "dev-clean" / speaker / "198").mkdir(parents=True)
@@ -156,6 +161,7 @@ PAIRS = [('"a b', "x y"), ("", "lost"), ('c "é" d', '"z"'), ("", ""), ("b", "y 
         ("", "{0}\t{1}\n", "null"),
         ("\ufeff", "{0}\t{1}\t\r\n", "null"),
         ("id\tTarget\tSource\n", "7\t{1}\t{0}\n", "null"),
+        ("Export of May\t\n\ntarget\tsource\n", "{1}\t{0}\n", "null"),
         ("de\ten\n", "{1}\t{0}\n", "[en, de]"),
         ("", "1.06\t{0}\tCC-BY\t{1}\n", "[2, 4]"),
     ],
@@ -171,13 +177,20 @@ def test_one_tsv_gives_the_data_of_two_files(tmp_path, header, row, columns, sub
     assert (one.digest, one.notes) == (two.digest, two.notes)
 
 
+def test_a_tsv_with_quotes_around_every_field(tmp_path):
+    (tmp_path / "quoted.tsv").write_text('"target"\t"source"\n"x y"\t"a"\n"z"\t"""b"" c"\n')
+    (tmp_path / "plain.tsv").write_text('a\tx y\n"b" c\tz\n')
+    quoted, plain = (prepared("demo", f"data.train={tmp_path}/{name}.tsv") for name in ("quoted", "plain"))
+    assert quoted.digest == plain.digest
+
+
 @pytest.mark.parametrize(
     ("text", "columns", "message"),
     [
         ("a\tx\nb y\n", "null", "line 2 has no column 2"),
         ("a\tx\tCC-BY\n", "null", r"line 1 has 3 columns.*data\.columns"),
         ("1\ta\tx\n2\tb\tc\ty\n", "[2, 3]", "line 2 has 4 columns"),
-        ("en\tfr\na\tx\n", "[en, de]", "line 1 should name the columns en and de"),
+        ("en\tfr\na\tx\n", "[en, de]", "header that names the columns en and de"),
         ("a\tx\n", "[0, 1]", "two different columns"),
         ("", "null", "No pair in"),
     ],

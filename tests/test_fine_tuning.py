@@ -20,7 +20,12 @@ from mgpu.models.nematus.words import Words
 from mgpu.recipe.load import BUNDLED, find, load, to_yaml
 from mgpu.recipe.settings import DataSettings, InputFile, ModelSettings
 
-NEMATUS = ["model.embedding_size=8", "model.state_size=8", "train.samples=0", "train.precision=float32"]
+NEMATUS = [
+    "model.state_size=8",
+    "model.rnn_layer_normalisation=false",
+    "train.samples=0",
+    "train.precision=float32",
+]
 STILL = ["train.learning_rate=1e-30", "train.min_learning_rate=0", "train.validate_every=1"]
 
 
@@ -67,6 +72,7 @@ CASES = {
 
 def launch(recipe, out, steps, keys, layout=None):
     devices = ["--cpus", 2, "--layout", layout] if layout else ["--cpus", 1]
+    keys = [*keys, "parallel.xla=none"]  # Compiling would take longer than these few steps.
     return mgpu("launch", recipe, "--out", out, "--steps", steps, *devices, *sets(*keys)).stderr
 
 

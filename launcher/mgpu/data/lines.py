@@ -16,6 +16,7 @@ LONGEST = 1_000_000
 """Characters in a line, or in a word where lines have no limit."""
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_SAMPLE = 100
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
@@ -61,16 +62,26 @@ def sentences(path: Path) -> Iterator[list[str]]:
     return map(str.split, lines(path))
 
 
-def tab_separated(line: str) -> list[str]:
-    """The fields of a line in a corpus, where quotes are text and need not pair up.
+def _fields(line: str) -> list[str]:
+    return [field.strip() for field in line.removeprefix("\ufeff").split("\t")]
 
-    Only a field that is plainly escaped, with quotes around it and doubled inside, is unescaped.
+
+def tab_separated(text: Iterator[str]) -> Iterator[list[str]]:
+    """The fields of each line of a corpus, where quotes are text and need not pair up.
+
+    Quotes around a field are removed only where they plainly escape it: it has doubled ones inside, or all
+    words in the first lines are in quotes.
     """
-    fields = [field.strip() for field in line.removeprefix("\ufeff").split("\t")]
-    return [
-        field[1:-1].replace('""', '"') if '""' in field[1:-1] and _QUOTED.fullmatch(field) else field
-        for field in fields
-    ]
+    top = list(itertools.islice(text, _SAMPLE))
+    worded = [field for line in top for field in _fields(line) if any(map(str.isalpha, field))]
+    always = all(map(_QUOTED.fullmatch, worded))
+
+    def unescaped(field: str) -> str:
+        if (always or '""' in field[1:-1]) and _QUOTED.fullmatch(field):
+            return field[1:-1].replace('""', '"').strip()
+        return field
+
+    return ([unescaped(field) for field in _fields(line)] for line in itertools.chain(top, text))
 
 
 def given_sentences(paths: Sequence[Path]) -> Iterator[list[str]]:

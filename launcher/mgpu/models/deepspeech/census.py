@@ -49,7 +49,9 @@ class Census:
         if any(replace(alphabet, fold_case=True).spelling(char) for char in missing):
             lines.append("data.fold_case=true gives a letter the case that the alphabet has.")
         if any(map(is_punctuation, missing)):
-            lines.append("data.fold_punctuation=true leaves out the punctuation.")
+            lines.append(
+                "data.fold_punctuation=true (to evaluate, --fold-punctuation true) leaves out punctuation."
+            )
         lines.append(
             "Change the transcripts, or add characters: to the file in data.alphabet_config_path, "
             "or all of data.train's with data.extend_vocabulary=true."

@@ -88,13 +88,16 @@ def _table(path: Path) -> Iterator[Clip]:
     names = _names(header)
     file, transcript = map(names.index, columns)
     width = max(i for i, name in enumerate(names, 1) if name)
+    needed = max(file, transcript) + 1
+    if columns == _COMMON_VOICE:  # Without the column after it, a sentence may have been broken in two.
+        needed = min(needed + 1, width)
     for where, row in rows:
         if row == header:  # As in CSVs joined by `cat`.
             continue
-        if len(row) <= max(file, transcript) or any(row[width:]):
+        if len(row) < needed or any(row[width:]):
             raise InputError(
                 f"{where} has {len(row)} fields but the header has {width}. "
-                "Give every column, and put quotes around a field that holds the separator."
+                "Give every column, and in a CSV put quotes around a field that holds the separator."
             )
         if not (name := row[file]):
             raise InputError(f"{where} has no {columns[0]}.")
@@ -112,8 +115,8 @@ def _rows(path: Path) -> Iterator[tuple[str, list[str]]]:
     header, text = next(headers, ""), itertools.chain(top, rest)
     separator = max(",;\t|", key=header.count)
     # Common Voice's sentences have quotes that are never closed, which would swallow the rows after them.
-    unquoted = separator == "\t" and _columns(tab_separated(header)) == _COMMON_VOICE
-    numbered = enumerate(map(tab_separated, text), 1) if unquoted else _csv_rows(path, text, separator)
+    unquoted = separator == "\t" and _columns(header.replace('"', "").split("\t")) == _COMMON_VOICE
+    numbered = enumerate(tab_separated(text), 1) if unquoted else _csv_rows(path, text, separator)
     return ((f"{path}, line {number}", fields) for number, fields in numbered if any(fields))
 
 

@@ -1,6 +1,6 @@
 """The recipe keys of DeepSpeech, under the original tool's names."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -40,6 +40,7 @@ class Model(ModelSettings):
 
 class Data(DataSettings):
     files = (*DataSettings.files, "alphabet_config_path")
+    scoring: ClassVar[tuple[str, ...]] = ("fold_case", "fold_punctuation")
 
     train: Tables | None = None
     """A CSV of `wav_filename` and `transcript`, a Common Voice TSV, a LibriSpeech folder, or a list."""
@@ -66,3 +67,10 @@ class Decoding(Settings):
     """Prefixes that the search keeps. 1 is greedy decoding."""
     words: InputFile | None = None
     """A text file. The search then spells only the words in it."""
+
+
+class Evaluation(Decoding):
+    """Scores the transcripts of the clips in FILES, which are like those of data.valid."""
+
+    fold_punctuation: bool | None = None
+    """In place of the run's data.fold_punctuation."""

@@ -14,7 +14,7 @@ from mgpu.models.deepspeech import corpus, features, sample
 from mgpu.models.deepspeech.alphabet import Alphabet
 from mgpu.models.deepspeech.census import Census
 from mgpu.models.deepspeech.manifest import clips, listings
-from mgpu.models.deepspeech.settings import Data, Decoding, Model
+from mgpu.models.deepspeech.settings import Data, Decoding, Evaluation, Model
 
 _FRAME_MULTIPLE = 8
 """Batches are padded to this many frames, which bounds the compilations of their kernels."""
@@ -44,7 +44,7 @@ class Clips(Examples):
 
 class DeepSpeech(Task):
     metrics: ClassVar = {"wer": "lowest", "cer": "lowest"}
-    decoding = generation = Decoding
+    decoding, generation = Evaluation, Decoding
     inexact = (".features",)
 
     def __init__(self, model: Model, data: Data) -> None:

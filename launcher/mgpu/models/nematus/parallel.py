@@ -12,6 +12,8 @@ Columns = tuple[int, int] | tuple[str, str] | None
 """The source's and the target's: numbers from 1, or names in the first line."""
 
 _HEADERS = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+_PREAMBLE = 20
+"""Lines among which a header is sought."""
 
 
 class ParallelText:
@@ -36,14 +38,16 @@ class ParallelText:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         path = self.files[0]
-        rows = map(tab_separated, lines(path))
-        first = next(rows, [])
+        rows = enumerate(tab_separated(lines(path)), 1)
+        top = list(itertools.islice(rows, _PREAMBLE))
+        # Blank lines and a title, which fills one column, may come before a header.
+        start, first = next(((n, row) for n, row in top if sum(map(bool, row)) > 1), (0, []))
         named = self._named(first)
         places = named or [int(column) - 1 for column in self._columns or (1, 2)]
         # A tab inside a sentence would shift the columns after it, so every line is as wide as the first.
         width = max(len(first), *(place + 1 for place in places)) if named or self._columns else 2
-        for number, row in enumerate(itertools.chain([first], rows), 1):
-            if named and row == first:  # Files that were joined by `cat` repeat their header.
+        for number, row in itertools.chain(top, rows):
+            if named and (number < start or row == first):  # Files joined by `cat` repeat their header.
                 continue
             if not any(row):
                 yield "", ""
@@ -71,7 +75,7 @@ class ParallelText:
                 return [header.index(name) for name in wanted]
         if names:
             raise InputError(
-                f"{self.files[0]}, line 1 should name the columns {' and '.join(names)}, each once."
+                f"{self.files[0]} needs a header that names the columns {' and '.join(names)}, each once."
             )
         return None
 

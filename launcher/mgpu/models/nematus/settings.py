@@ -21,6 +21,10 @@ def _text(value: Any) -> Any:
 
 
 def _columns(value: Any) -> Any:
+    if isinstance(value, str):  # As an option has them.
+        value = [
+            int(word) if word.strip().isdecimal() else word.strip() for word in value.strip("[]").split(",")
+        ]
     listed = list(value) if isinstance(value, list | tuple) else []
     numbers = all(type(column) is int and column > 0 for column in listed)
     names = all(isinstance(column, str) for column in listed)
@@ -113,3 +117,5 @@ class Evaluation(Decoding):
 
     bleu_tokenizer: Tokenizer | None = None
     """In place of the run's data.bleu_tokenizer."""
+    columns: Columns | None = None
+    """In place of the run's data.columns: 2,4 or en,de."""
