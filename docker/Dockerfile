@@ -45,6 +45,10 @@ ENTRYPOINT ["tini", "-s", "--", "mgpu"]
 CMD ["--help"]
 
 FROM runtime AS cuda
+# Without the verbs library and the adapters' providers, NCCL silently takes sockets in place of InfiniBand.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 \
+ && rm -rf /var/lib/apt/lists/*
 COPY --from=cuda-build /opt/mgpu /opt/mgpu
 RUN echo /opt/mgpu/lib/loopback.so > /etc/ld.so.preload
 # Some Kubernetes services mount the driver in /usr/local/nvidia.

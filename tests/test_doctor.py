@@ -1,15 +1,18 @@
 """`mgpu doctor`, and launching with as little shared memory as a container has."""
 
+import ast
 import math
 import os
 import subprocess
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
-from helpers import COMMAND, mgpu
+from helpers import COMMAND, TESTS, mgpu
 from mgpu.cli.proof import compare
 from mgpu.cluster import checkup, errand
+from mgpu.cluster.devices import Gpu
 
 
 def program(folder, name, text):
@@ -109,3 +112,24 @@ def test_gpus_with_64_mib_of_shared_memory_are_refused_with_the_flag(machine, tm
     result = with_shared_memory("64m", *COMMAND, *launch)
     assert result.returncode == 2
     assert "--shm-size=1g" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("cudnn", "capability", "fine"), [("9.10.2", 7.0, True), ("9.11.0", 7.0, False), ("9.29.0", 7.5, True)]
+)
+def test_a_cudnn_that_has_dropped_the_gpu_is_named(monkeypatch, cudnn, capability, fine):
+    monkeypatch.setattr(checkup, "_version", lambda package: cudnn if "cudnn" in package else "12.9")
+    assert (not checkup._cuda([Gpu("0", "GPU-0", "Some", 16 << 30, capability)]).fix) == fine
+
+
+def test_the_cuda_extra_and_image_bring_what_a_v100_and_infiniband_need():
+    words = (
+        node.value
+        for node in ast.walk(ast.parse((TESTS.parent / "setup.py").read_text()))
+        if isinstance(node, ast.Constant)
+    )
+    (cudnn,) = (Requirement(word).specifier for word in words if str(word).startswith("nvidia-cudnn"))
+    assert "9.10.2.21" in cudnn and "9.11.0.98" not in cudnn
+    stages = (TESTS.parent / "docker" / "Dockerfile").read_text().split("\nFROM ")
+    (image,) = (stage for stage in stages if stage.startswith("runtime AS cuda"))
+    assert {"libibverbs1", "ibverbs-providers"} <= set(image.split())

@@ -245,3 +245,42 @@ def test_submit_asks_for_gpus_by_node_and_takes_a_script(tmp_path):
 )
 def test_submit_refuses_before_the_queue(tmp_path, words, message):
     assert message in mgpu("submit", "--dry-run", *words, "demo", status=2, cwd=tmp_path).stderr
+
+
+def resources(script):
+    return sorted(
+        line.split()[1]
+        for line in script.splitlines()
+        if line.startswith(("#SBATCH --mem", "#SBATCH --cpus"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--nodes 2 --gpus 8", "--cpus-per-task=4 --mem=65536M"),
+        ("--cpus 4 --memory 11GiB", "--mem=50176M"),
+        ("--sbatch=--gres=gpu:4", "--cpus-per-gpu=4 --mem-per-gpu=16384M"),
+        ("--gpus 2 --sbatch=--mem-per-cpu=8G --sbatch=--cpus-per-gpu=9", "--cpus-per-gpu=9 --mem-per-cpu=8G"),
+    ],
+)
+def test_submit_asks_for_cores_and_memory_unless_the_user_has(tmp_path, words, expected):
+    assert (
+        resources(mgpu("submit", "--dry-run", *words.split(), "demo", cwd=tmp_path).stdout)
+        == expected.split()
+    )
+
+
+def test_submit_gives_up_only_what_slurm_refuses_and_never_queues_twice(tmp_path, monkeypatch):
+    sbatch = tmp_path / "sbatch"
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    refusal = "sbatch: error: Memory specification can not be satisfied"
+    sbatch.write_text(f'#!/bin/sh\nif grep -q -e --mem=; then echo "{refusal}" >&2; exit 1; fi\necho 42')
+    sbatch.chmod(0o755)
+    result = mgpu("submit", "--gpus", 2, "demo", cwd=tmp_path)
+    assert result.stdout == "42\n" and "Slurm refused --mem=32768M, so" in result.stderr
+    assert resources((tmp_path / "runs" / "demo-1.sbatch").read_text()) == ["--cpus-per-task=4"]
+
+    sbatch.write_text('#!/bin/sh\necho call >> calls; echo "Socket timed out on send/recv" >&2; exit 1')
+    assert "timed out" in mgpu("submit", "--gpus", 2, "demo", status=2, cwd=tmp_path).stderr
+    assert (tmp_path / "calls").read_text() == "call\n"
