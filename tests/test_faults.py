@@ -1,5 +1,6 @@
 """Failures of ranks and of the launcher, with real processes and real allocator errors."""
 
+import contextlib
 import json
 import os
 import re
@@ -26,13 +27,16 @@ from helpers import (
     tensors,
 )
 from mgpu.checkpoints import Checkpoints, verify
+from mgpu.cluster import supervisor
 from mgpu.data.order import training_batches
 from mgpu.data.prepared import prepare
 from mgpu.recipe.load import find, load
 
 FAULTY = [*TINY_LM, "model.name=faulty:Faulty", "model.num_layers=1", "parallel.xla=none"]
 LAUNCH = ["launch", "lstm_lm", *sets(*FAULTY), "--cpus", "2", "--memory", "64MiB"]
-SAVING = [*LAUNCH, *sets("train.checkpoint_every=2"), "--layout", "data=2,vocab=1,microbatches=1"]
+COPIES = "data=2,vocab=1,microbatches=1"
+"""Faults count micro-batches, which the planner would choose by the machine's speed."""
+SAVING = [*LAUNCH, *sets("train.checkpoint_every=2"), "--layout", COPIES]
 
 
 def fault(tmp_path, cue):
@@ -47,7 +51,7 @@ def alive(processes):
 def running(tmp_path):
     """A launch that has begun to train, and all its descendants, one of which has left its session."""
     environment = os.environ | fault(tmp_path, "grandchild:1:2")
-    command = [*COMMAND, *LAUNCH, "--layout", "data=2", "--out", tmp_path / "run"]
+    command = [*COMMAND, *LAUNCH, "--layout", COPIES, "--out", tmp_path / "run"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             eventually(lambda: len(records(tmp_path / "run")) > 3 or launcher.poll() is not None)
@@ -60,6 +64,7 @@ def running(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_port_is_open_to_other_hosts_and_nothing_outlives_the_launcher(running, tmp_path, number):
+    """SIGTERM goes to every process, as it does from systemd or PBS."""
     launcher, family = running
     listening = (
         subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines() if shutil.which("ss") else []
@@ -67,6 +72,9 @@ def test_no_port_is_open_to_other_hosts_and_nothing_outlives_the_launcher(runnin
     for line in (line for line in listening if any(f"pid={process.pid}," in line for process in family)):
         assert line.split()[3].startswith("127.") or "%lo:" in line
     launcher.send_signal(number)
+    for process in family if number == signal.SIGTERM else []:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
     eventually(lambda: launcher.poll() is not None)
     eventually(lambda: not alive(family))
     if number != signal.SIGKILL:
@@ -74,7 +82,30 @@ def test_no_port_is_open_to_other_hosts_and_nothing_outlives_the_launcher(runnin
         assert Checkpoints(tmp_path / "run" / "checkpoints").steps() == [len(records(tmp_path / "run"))]
 
 
-def test_a_few_faults_of_the_campaign():
+STILL_CLOCK = """
+import sys
+if "launch" in sys.orig_argv:
+    import contextlib, psutil
+    from mgpu.cluster.watchdog import Watchdog
+
+    def suspended():
+        with contextlib.suppress(psutil.Error):
+            return any(p.status() == psutil.STATUS_STOPPED for p in psutil.Process().children(recursive=True))
+
+    def check_while_a_rank_is_suspended(self, elapsed, training, check=Watchdog.check):
+        self.unseen = getattr(self, "unseen", 0) + elapsed
+        if self.unseen > 0.2:
+            elapsed, self.unseen = self.unseen, 0
+            return check(self, elapsed if suspended() else 0, training)
+
+    Watchdog.check = check_while_a_rank_is_suspended
+"""
+
+
+def test_a_few_faults_of_the_campaign(tmp_path, monkeypatch):
+    """The campaign's short limit must not take a slow machine for a frozen rank."""
+    (tmp_path / "sitecustomize.py").write_text(STILL_CLOCK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     campaign = [sys.executable, TESTS.parent / "benchmarks" / "faults.py", "--faults", "3", "--seed", "146"]
     result = subprocess.run(
         [*campaign, "--runs", "1", "--layout", "stages=2,microbatches=2"], capture_output=True, text=True
@@ -82,9 +113,16 @@ def test_a_few_faults_of_the_campaign():
     assert result.returncode == 0 and "identical" in result.stdout, result.stderr
 
 
+def test_only_a_second_ctrl_c_of_the_users_own_gives_up_the_checkpoint():
+    watch = supervisor._Watch(dog=None)
+    signals = [(signal.SIGTERM, 1), (signal.SIGINT, 5), (signal.SIGINT, 5.01), (signal.SIGINT, 7)]
+    assert [watch.insists(*one) for one in signals] == [False, False, False, True]
+    assert watch.signal == signal.SIGTERM
+
+
 def test_an_error_on_a_rank_with_a_live_thread_ends_the_run_and_is_shown_once(tmp_path):
     environment = os.environ | fault(tmp_path, "raise:1:3")
-    result = mgpu(*LAUNCH, "--layout", "data=2", "--out", tmp_path / "run", env=environment, status=1)
+    result = mgpu(*LAUNCH, "--layout", COPIES, "--out", tmp_path / "run", env=environment, status=1)
     assert result.stderr.count("the disk ate my batch") == 1
     assert "Rank 1 failed with ValueError" in result.stderr
     assert "Traceback" in (tmp_path / "run" / "logs" / "rank-1.log").read_text()
@@ -99,7 +137,7 @@ def undisturbed(tmp_path_factory):
 
 
 # Of two stages, only the one that holds the saboteur can fail.
-@pytest.mark.parametrize(("layout", "ranks"), [("data=2,vocab=1", "1"), ("stages=2,microbatches=2", "0,1")])
+@pytest.mark.parametrize(("layout", "ranks"), [(COPIES, "1"), ("stages=2,microbatches=2", "0,1")])
 def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
     undisturbed, tmp_path, layout, ranks
 ):

@@ -58,6 +58,7 @@ def test_stopping_on_2_devices_and_resuming_on_3_continues_the_curve(whole, tmp_
         file.write('{"step": 8, "loss": 0}\n{"step": 9, "lo')
     result = mgpu("launch", *TINY, "--cpus", 3, "--steps", 14, "--out", tmp_path)
     assert "resuming after step 7" in result.stderr
+    assert (tmp_path / "logs" / "undone-metrics.jsonl").read_text().startswith('{"step": 8, "loss": 0}\n')
     np.testing.assert_allclose(losses(tmp_path), losses(whole[0]), rtol=1e-5)
     assert [len(step["peak_bytes"]) for step in records(tmp_path)] == [2] * 7 + [3] * 7
     assert_same_tensors(*(tensors(run / "checkpoints" / "step-14") for run in (tmp_path, whole[0])))

@@ -223,3 +223,44 @@ def test_a_second_launch_is_kept_out_until_the_first_has_ended(theirs, monkeypat
         pass
     with RunFolder(theirs).claimed():
         assert json.loads((theirs / "run.json").read_text())["format"] == 1
+
+
+def test_a_new_run_may_start_with_a_link_for_its_checkpoints(tmp_path):
+    for name in ("disk", "run"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "run" / "checkpoints").symlink_to(tmp_path / "disk")
+    assert RunFolder(tmp_path / "run").earlier() is None
+    save(Checkpoints(tmp_path / "disk"), 1)
+    with pytest.raises(InputError, match="not an mgpu run"):
+        RunFolder(tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", ["translations.txt", "averaged.safetensors"])
+def test_a_users_file_in_a_checkpoint_is_neither_damage_nor_pruned(tmp_path, name):
+    checkpoints = Checkpoints(tmp_path)
+    save(checkpoints, 1, keep=1)
+    (checkpoints.path(1) / name).write_text("mine")
+    assert checkpoints.set_aside_damaged() == []
+    (tmp_path / "partial").mkdir()
+    for step in (2, 3):
+        save(checkpoints, step, keep=1)
+    assert checkpoints.steps() == [1, 3] and (tmp_path / "partial").exists()
+
+
+def test_a_run_that_was_copied_without_its_links_saves_again(tmp_path):
+    save(Checkpoints(tmp_path / "original"), 1, best_step=1)
+    checkpoints = Checkpoints(shutil.copytree(tmp_path / "original", tmp_path / "copy"))
+    save(checkpoints, 2, best_step=2)
+    assert (checkpoints.folder / "best").resolve() == checkpoints.path(2)
+    assert contents(checkpoints.folder / "best-1") == contents(checkpoints.path(1))
+
+
+def test_a_copy_of_a_run_may_not_prune_through_the_originals_link_but_a_moved_run_may(theirs, tmp_path):
+    (theirs / "checkpoints").rename(tmp_path / "disk")
+    (theirs / "checkpoints").symlink_to(tmp_path / "disk")
+    RunFolder(theirs).checkpoints.note_owner()
+    copy = shutil.copytree(theirs, tmp_path / "copy", symlinks=True)
+    with pytest.raises(InputError, match=f"checkpoints of the run {theirs}"):
+        RunFolder(copy)
+    assert RunFolder(theirs).checkpoints.steps() == [3]
+    assert RunFolder(theirs.rename(tmp_path / "moved")).checkpoints.steps() == [3]

@@ -128,6 +128,7 @@ class RunFolder:
                     f"{path} is a link or a special file, which mgpu did not put there. Remove it."
                 )
         self.require_checkpoints()
+        self.checkpoints.require_unshared()
 
     def _used(self) -> bool:
         """A new run's folder may hold the link to where its checkpoints are to go."""
@@ -194,6 +195,7 @@ class RunFolder:
         try:
             with writing(self.path, InputError):
                 (self.path / "logs").mkdir(exist_ok=True)
+                self.checkpoints.note_owner()
                 if resuming:
                     (self.path / CHECKPOINTED).touch()
                 else:

@@ -66,16 +66,14 @@ def _kill_descendants() -> None:
 def keep(command: list[str], patience: float | None = None) -> int:
     """`patience` is for a caller on another host, which writes to the input all the time."""
     _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans come here, where they can be found.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    # Slurm's warnings may reach every process, or all but the launcher. The ranks have to live to save.
-    warnings = [signal.SIGTERM, signal.SIGUSR1] if "SLURM_JOB_ID" in os.environ else []
-    for number in warnings:
+    # A scheduler or systemd may signal every process, or all but the launcher. The ranks must live to save.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda number, _: announce("signal", number=number))
-    ending = signal.SIGINT if warnings else signal.SIGTERM
+    ending = signal.SIGINT  # mpirun is kept deaf to SIGTERM, upon which it would kill the ranks.
 
     def prepare() -> None:
         _LIBC.prctl(_PR_SET_PDEATHSIG, ending, 0, 0, 0)
-        signal.pthread_sigmask(signal.SIG_SETMASK, warnings[:1])
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])
 
     # Open MPI names its folder by its process id, and cannot start where a killed one has left that behind.
     scratch = tempfile.TemporaryDirectory(prefix="mgpu-")

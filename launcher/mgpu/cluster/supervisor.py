@@ -66,6 +66,14 @@ class _Watch:
     terminated: set[int] = field(default_factory=set)
     """The ranks that got SIGTERM, upon which all save and end."""
 
+    def insists(self, number: int, now: float) -> bool:
+        """Notes a signal. Returns whether it is a second Ctrl-C, which does not wait for a checkpoint."""
+        self.signal = self.signal or number
+        if number != signal.SIGINT:
+            return False
+        self.interrupted = self.interrupted or now
+        return now - self.interrupted > _ECHO_SECONDS
+
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:
     """The stream's lines, and an empty one whenever it has been quiet for a while."""
@@ -93,11 +101,7 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
     watch, other = _Watch(Watchdog(len(job.devices), job.hang_seconds)), []
 
     def on_signal(number: int, _: FrameType | None) -> None:
-        watch.signal, repeated = watch.signal or number, False
-        if number == signal.SIGINT:
-            watch.interrupted = watch.interrupted or time.monotonic()
-            repeated = time.monotonic() - watch.interrupted > _ECHO_SECONDS
-        if repeated or not watch.training:
+        if watch.insists(number, time.monotonic()) or not watch.training:
             orders.close()
         elif not orders.closed:
             with contextlib.suppress(BrokenPipeError):
