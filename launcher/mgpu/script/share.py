@@ -17,7 +17,7 @@ from mgpu.engine.passes import BlockPasses, Passes, TotalPasses, Work
 from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import wide
-from mgpu.model import Block, Link, Lookup
+from mgpu.model import Block, Fields, Link, Lookup
 from mgpu.script.crew import optimise_graphs
 from mgpu.script.graphs import Program
 from mgpu.script.links import KerasChain, Sum
@@ -66,6 +66,12 @@ class _SparseLookup(LookupPasses):
             self._lookup.table.rows.path, rows + self._rows.start, tf.gather(gradients, places)
         )
 
+    def accumulate(self, gradients: tf.Tensor, indices: dict[str, Any]) -> None:
+        places = np.flatnonzero(indices["rows"] >= 0)
+        if len(places):
+            ids = indices["rows"][places] + self._rows.start
+            self._notes.add_slices(self._lookup.table.rows.path, ids, tf.gather(gradients, places))
+
 
 class _SparseBlock(BlockPasses):
     """Takes sparse gradients from before the operation that makes them dense."""
@@ -100,6 +106,9 @@ class _Evaluation:
         self._function = Staged(
             lambda *inputs: inline(*map(store.value, block.weights), *inputs), chain.input_specs(block)
         )
+
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> dict[str, Any]:
+        return {}
 
     def forward(self, work: Work) -> None:
         known = work.fields | work.values
