@@ -1,10 +1,14 @@
-"""Plans for GPUs that are not here: their memory reserve, their precision and their gain."""
+"""Plans for GPUs: their memory reserve, their precision and their gain."""
 
+import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
 
+import null_gpu
+from helpers import TESTS, TINY_LM, mgpu, records, sets
 from mgpu.cluster import devices, pool
 from mgpu.cluster.devices import Gpu
 from mgpu.data.prepared import prepare
@@ -105,3 +109,24 @@ def test_a_poor_gain_comes_with_a_batch_size_that_delivers_what_it_promises():
     large = planner([*UNTIED, f"train.batch_size={batch}"], hardware).plan()
     speed = (int(batch) / large.step_seconds) / (16 / small.step_seconds)
     assert speed == pytest.approx(float(promised), rel=0.03) and speed * small.gain >= 0.8 * 8
+
+
+def test_a_launch_on_two_v100s_gives_nccl_more_room_when_it_runs_out(tmp_path):
+    """CUDA's 1536 MiB and the communicator's 512 are too little for this NCCL. With 1024 they are enough."""
+    gpus = null_gpu.Machine(tmp_path / "gpus", gpus=2, kind="V100", communicator_mib=2300)
+    keys = sets(*TINY_LM, "train.precision=auto", "model.num_layers=1", "train.samples=0")
+    words = ["--layout", "data=2", "--steps", 1, "--out", tmp_path / "run"]
+    said = mgpu("launch", "lstm_lm", *keys, *words, env=gpus.environment()).stderr
+    assert said.count("NCCL ran out of memory") == 1 and "Restarting" not in said
+    plan = json.loads((tmp_path / "run" / "plan.json").read_text())
+    assert (plan["memory_limit"], plan["precision"]) == ((16384 - 1536 - 1024) * MIB, "float16")
+    assert len(records(tmp_path / "run")) == 1
+    assert re.search(r"Predicted: [\d.]+x one device.*\n.*train.batch_size=\d+ would use them", said)
+
+
+def test_a_run_that_began_in_float32_resumes_in_it_on_a_v100(tmp_path):
+    shutil.copytree(TESTS / "fixtures" / "format-2", tmp_path, symlinks=True, dirs_exist_ok=True)
+    environment = null_gpu.Machine(tmp_path / "gpus", kind="V100").environment()
+    words = ["launch", "recipe.yaml", "--set", "train.precision=auto", "--dry-run", "--out"]
+    assert ", float32," in mgpu(*words, "run", cwd=tmp_path, env=environment).stdout
+    assert ", float16," in mgpu(*words, "new", cwd=tmp_path, env=environment).stdout

@@ -89,11 +89,12 @@ class Submission:
     def submit(self, dry_run: bool) -> None:
         options = Options(self.recipe, self.gpus, self.cpus, self.memory, self.layout, self.overrides)
         program = script.program(self.recipe, self.words)
+        folder = run_folder(program[0] if program else self.recipe, self.out)
         if not program:  # A mistake should show now, not after hours in the queue.
-            options.load()
+            options.resolve(folder)
         given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
         wanted = resources.defaults(self.gpus and ranks, self.cpus and ranks, options.cap, given)
-        run = run_folder(program[0] if program else self.recipe, self.out).path
+        run = folder.path
         directives = self._directives(run.name, resumes=not program)
 
         def job_script(asked: list[batch.Directive]) -> str:
