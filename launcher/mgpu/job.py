@@ -29,6 +29,8 @@ class Device(BaseModel):
     gpu: str | None = None
     """Its entry in CUDA_VISIBLE_DEVICES."""
     uuid: str | None = None
+    kind: str = ""
+    """A GPU's product name and compute capability, which decide what code is compiled for it."""
     host: str = ""
     route: str = ""
     """To its host, as `mgpu.cluster.remote` takes it. Empty for the launcher's."""

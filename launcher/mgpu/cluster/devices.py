@@ -165,7 +165,7 @@ def gpu_devices(gpus: list[Gpu], cap: int | None, host: Processor | None = None)
         )
     found = _devices(memory, [gpu.node for gpu in gpus], host)
     for device, gpu in zip(found, gpus, strict=True):
-        device.gpu, device.uuid = gpu.id, gpu.uuid
+        device.gpu, device.uuid, device.kind = gpu.id, gpu.uuid, f"{gpu.name} {gpu.capability}"
     return found
 
 
