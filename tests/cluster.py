@@ -93,6 +93,9 @@ def network(folder):
                 ip link set lo up
                 """
             )
+        # The kernel marks a link as running a moment after both of its ends are up.
+        eventually(lambda: "state UP" in alpha.shell("ip link show eth0"))
+        eventually(lambda: "state UP" in beta.shell("ip link show ens5"))
         yield alpha, beta
 
 

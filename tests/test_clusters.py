@@ -295,6 +295,7 @@ def test_with_a_gpu_for_each_task_every_rank_runs_in_the_task_that_sees_it(
     )
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{TESTS / 'fakes'}", prepend=os.pathsep)
+    monkeypatch.setenv("MGPU_CACHE", str(tmp_path / "cache"))  # So that the model is traced inside a task.
     command = ["srun", "--mpi=pmix", "--nodes=2", "--ntasks=4", "--gpus-per-task=1", *COMMAND, "launch"]
     said = slurm[0].run(*command, *recipe, status=2, cwd=tmp_path).stderr
     assert "mgpu: 0 0 1 =eth0, 1 1 1 =eth0, 2 0 1 =ens5, 3 1 1 =ens5\n" in said

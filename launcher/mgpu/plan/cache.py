@@ -107,7 +107,10 @@ def surveyed(
 
 def _run_survey(request: Request, log: Path) -> None:
     command = [sys.executable, "-P", "-m", "mgpu.plan.inputs", str(log)]
-    result = subprocess.run(command, input=request.model_dump_json(), capture_output=True, text=True)
+    # Tracing imports the engine, and so MPI. In a task of srun, starting MPI would wait for the other tasks.
+    environment = os.environ | {"MPI4PY_RC_INITIALIZE": "false"}
+    text = request.model_dump_json()
+    result = subprocess.run(command, input=text, capture_output=True, text=True, env=environment)
     if result.returncode == InputError.exit_status:
         raise InputError(result.stdout.strip())
     if result.returncode:
