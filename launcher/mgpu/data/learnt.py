@@ -63,7 +63,11 @@ def inheritable(folder: Path) -> dict[str, str]:
 
 def copy_inheritable(source: Path, target: Path) -> None:
     target.mkdir(exist_ok=True)
-    write_list(target, [shutil.copyfile(source / name, target / name) for name in inheritable(source)])
+    copies = [target / name for name in inheritable(source)]
+    for copy in copies:
+        copy.unlink(missing_ok=True)  # A link there would carry the writing to whatever it points at.
+        shutil.copyfile(source / copy.name, copy)
+    write_list(target, copies)
 
 
 def inherited_in(folder: Path) -> Path | None:
