@@ -46,6 +46,8 @@ def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
         if instance
         else f"{hardware.count} GPUs, taken to be {machine.gpu}"
     )
+    if hardware.count > machine.gpus:
+        words += " (priced as if on one host, without a network)"
     return hardware, words
 
 
@@ -111,7 +113,7 @@ def say_gain(report: Report) -> None:
     """Tells a launch what its devices are expected to gain, before they are paid for."""
     if report.layout.ranks > 1:
         source = ", extrapolated from published peaks" if report.extrapolated else ""
-        say(f"Predicted: {report.gain:.1f}x one device on {report.layout.ranks}{source}")
+        say(f"Predicted: {report.gain:.1f}x one device{source}")
     if report.notes:
         say(" ".join(report.notes), "yellow")
 
