@@ -2,7 +2,7 @@
 
 from null_gpu.counts import own_counts, totals
 from null_gpu.hooks import after_import
-from null_gpu.machine import CUDA_OUT_OF_MEMORY, KINDS, NCCL_OUT_OF_MEMORY, Machine, fail_next
+from null_gpu.machine import CUDA_OUT_OF_MEMORY, KINDS, NCCL_OUT_OF_MEMORY, Machine, fail_next, hang_transfers
 
 __all__ = [
     "CUDA_OUT_OF_MEMORY",
@@ -11,6 +11,7 @@ __all__ = [
     "Machine",
     "after_import",
     "fail_next",
+    "hang_transfers",
     "own_counts",
     "totals",
 ]

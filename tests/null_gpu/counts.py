@@ -13,6 +13,8 @@ from null_gpu.build import libraries
 TOTALS = {
     "kernels": r"cu(da)?LaunchKernel(Ex)?|cublasLtMatmul|cublas\w*[gG]emm\w*",
     "graphs": r"cuGraphLaunch",
+    "graph_kernels": r"graphKernel",
+    "waits_holding_gil": r"waitHoldingGil",
     "waits": r"cu(da)?(Ctx|Stream|Event|Device)Synchronize",
     "to_host": r"cuMemcpyDtoH\w*",
     "to_device": r"cuMemcpyHtoD\w*",

@@ -45,11 +45,14 @@ class Machine:
     """The driver's version of CUDA, as 1000 * major + 10 * minor."""
     supplies: Sequence[str] = ()
     """Modules that every Python process imports first, besides `null_gpu.supplied`. See `after_import`."""
+    trace: bool = False
+    """Whether each process records its streams, events and waits. See `ordering.py`."""
 
     def variables(self) -> dict[str, str]:
         """To be set on top of this process's environment."""
         self.folder.mkdir(parents=True, exist_ok=True)
         kind = KINDS[self.kind]
+        own_supplies = ["null_gpu.supplied", "null_gpu.marks"] if self.trace else ["null_gpu.supplied"]
         return {
             "NULL_GPU_FOLDER": str(self.folder.resolve()),
             "NULL_GPUS": str(self.gpus),
@@ -58,7 +61,8 @@ class Machine:
             "NULL_GPU_MIB": str(self.mib or kind.mib),
             "NULL_GPU_COMMUNICATOR_MIB": str(self.communicator_mib),
             "NULL_GPU_CUDA": str(self.cuda),
-            "NULL_GPU_SUPPLIES": " ".join(["null_gpu.supplied", *self.supplies]),
+            "NULL_GPU_TRACE": str(int(self.trace)),
+            "NULL_GPU_SUPPLIES": " ".join([*own_supplies, *self.supplies]),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))),
             "PATH": _before("PATH", _HERE / "bin", Path(sys.executable).parent),
             "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", libraries()),
@@ -83,6 +87,12 @@ class Machine:
                 found.setdefault(process.rank, Counter()).update(process.counts)
         return dict(sorted(found.items()))
 
+    def traces(self) -> list[list[str]]:
+        """The lines of each rank's trace, in the order of the ranks."""
+        paths = [path for path in self.folder.glob("*.trace") if path.suffixes[0] != ".none"]
+        paths.sort(key=lambda path: int(path.suffixes[0][1:]))
+        return [path.read_text().splitlines() for path in paths]
+
     def fail(
         self, function: str, status: int, call: int = 1, rank: int | None = 0, always: bool = False
     ) -> None:
@@ -95,6 +105,11 @@ class Machine:
 def fail_next(function: str, status: int) -> None:
     """From inside a process on a null GPU: makes its next call of that function return `status`."""
     ctypes.CDLL(DRIVER).null_gpu_fail(function.encode(), 1, status)
+
+
+def hang_transfers(hang: bool) -> None:
+    """From inside a process on a null GPU: whether a query finds that its transfers have not ended."""
+    ctypes.CDLL(DRIVER).null_gpu_hang_transfers(hang)
 
 
 def _before(variable: str, *folders: Path) -> str:

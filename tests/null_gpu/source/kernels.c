@@ -1,13 +1,13 @@
-// Modules, kernels and graphs.
+// Modules, and launching their kernels.
 #include "null_gpu.h"
 
 // XLA's small constants are initialised variables in a module's ELF image, and the host may read them back.
-void *do___cudaRegisterFatBinary(void) { return primary_context; }
 HANDLE(cuModuleLoadDataEx)
-HANDLE(cuModuleGetFunction)
-HANDLE(cudaGetFuncBySymbol)
 int do_cuModuleLoadData(void **out, const Elf64_Ehdr *elf) {
-  if (memcmp(elf, ELFMAG, SELFMAG)) return handle(out);
+  if (memcmp(elf, ELFMAG, SELFMAG)) {  // A fat binary of TensorFlow's own, which stays in memory.
+    *out = (void *)elf;
+    return 0;
+  }
   size_t size = elf->e_shoff + elf->e_shnum * sizeof(Elf64_Shdr);
   *out = memcpy(malloc(size), elf, size);
   return 0;
@@ -15,6 +15,7 @@ int do_cuModuleLoadData(void **out, const Elf64_Ehdr *elf) {
 SAME(cuModuleLoadFatBinary, cuModuleLoadData)
 
 int do_cuModuleGetGlobal_v2(void **out, size_t *size, char *image, const char *name) {
+  if (memcmp(image, ELFMAG, SELFMAG)) return CUDA_ERROR_NOT_FOUND;
   Elf64_Ehdr *elf = (Elf64_Ehdr *)image;
   Elf64_Shdr *sections = (Elf64_Shdr *)(image + elf->e_shoff);
   for (Elf64_Shdr *table = sections; table < sections + elf->e_shnum; table++) {
@@ -44,27 +45,31 @@ NUMBER(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2)
 NUMBER(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2)
 NUMBER(cudaOccupancyMaxActiveBlocksPerMultiprocessor, 2)
 
-// Graphs. A graph is the list of its copies.
-struct node { struct node *next; CUDA_MEMCPY3D copy; };
-HANDLE(cuGraphCreate)
-HANDLE(cuGraphAddKernelNode_v2)
-HANDLE(cuGraphAddMemsetNode)
-HANDLE(cuGraphAddEmptyNode)
-HANDLE(cuGraphAddChildGraphNode)
-HANDLE(cuGraphAddNode_v2)
-HANDLE(cuGraphAddNode)
-int do_cuStreamEndCapture(void *stream, void **graph) { return handle(graph); }
-int do_cuGraphGetNodes(void *graph, void *nodes, size_t *count) { *count = 1; return 0; }
-SAME(cuGraphGetRootNodes, cuGraphGetNodes)
-int do_cuGraphAddMemcpyNode(struct node **out, struct node *last, void *after, size_t count, CUDA_MEMCPY3D *copy) {
-  while (last->next) last = last->next;
-  *out = last->next = calloc(1, sizeof *last);
-  last->next->copy = *copy;
+int do_cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                      unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **arguments) {
+  struct work work;
+  describe_kernel(&work, function, arguments);
+  queue(stream, &work);
   return 0;
 }
-int do_cuGraphExecMemcpyNodeSetParams(void *graph, struct node *n, CUDA_MEMCPY3D *copy) { n->copy = *copy; return 0; }
-int do_cuGraphInstantiateWithFlags(void **out, void *graph) { *out = graph; return 0; }
-int do_cuGraphLaunch(struct node *n) {
-  while ((n = n->next)) copy_bytes((void *)n->copy.dstDevice, (void *)n->copy.srcDevice, n->copy.WidthInBytes);
+int do_cuLaunchKernelEx(const CUlaunchConfig *config, void *function, void **arguments) {
+  return do_cuLaunchKernel(function, 0, 0, 0, 0, 0, 0, 0, config->hStream, arguments);
+}
+
+// TensorFlow's own kernels go through the runtime, which knows each by the address of a function on the host.
+int do_cudaGetFuncBySymbol(void **out, const void *symbol);
+int do_cudaLaunchKernel(const void *symbol, dim3 grid, dim3 block, void **arguments, size_t shared, void *stream) {
+  void *function = 0;
+  if (tracing) do_cudaGetFuncBySymbol(&function, symbol);
+  return do_cuLaunchKernel(function, 0, 0, 0, 0, 0, 0, 0, stream, arguments);
+}
+
+static __thread void *configured_stream;
+int do___cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void *stream) {
+  configured_stream = stream;
+  return 0;
+}
+int do___cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, void **stream) {
+  *stream = configured_stream;
   return 0;
 }

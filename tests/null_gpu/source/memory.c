@@ -58,21 +58,40 @@ void copy_bytes(void *to, const void *from, size_t n) {
   if (n <= SMALL) memmove(bytes(to), bytes(from), n);
   else if (!on_device(to)) memset(to, 0, n);
 }
-int do_cuMemcpyAsync(void *to, const void *from, size_t n) {
+
+int do_cuMemcpyAsync(void *to, const void *from, size_t n, struct stream *stream) {
   copy_bytes(to, from, n);
+  struct work work = {"copy"};
+  add_addresses(&work, (const void *[]){to, from}, 2 * sizeof to);
+  queue(stream, &work);
   return 0;
 }
-SAME(cuMemcpyHtoD_v2, cuMemcpyAsync)
 SAME(cuMemcpyHtoDAsync_v2, cuMemcpyAsync)
-SAME(cudaMemcpy, cuMemcpyAsync)
-SAME(cuMemcpyDtoH_v2, cuMemcpyAsync)
 SAME(cuMemcpyDtoHAsync_v2, cuMemcpyAsync)
-SAME(cudaMemcpyAsync, cuMemcpyAsync)
-SAME(cuMemcpyDtoD_v2, cuMemcpyAsync)
 SAME(cuMemcpyDtoDAsync_v2, cuMemcpyAsync)
-int do_cuMemsetD8Async(void *to, int value, size_t n) { if (n <= SMALL) memset(bytes(to), value, n); return 0; }
-SAME(cudaMemsetAsync, cuMemsetD8Async)
-int do_cuMemsetD32Async(void *to, int value, size_t n) {
-  for (size_t i = 0; n * 4 <= SMALL && i < n; i++) ((int *)bytes(to))[i] = value;
+int do_cudaMemcpyAsync(void *to, const void *from, size_t n, int direction, struct stream *stream) {
+  return do_cuMemcpyAsync(to, from, n, stream);
+}
+
+int do_cudaMemcpy(void *to, const void *from, size_t n) {
+  do_cuMemcpyAsync(to, from, n, 0);
+  trace("synchronize 0");
   return 0;
+}
+SAME(cuMemcpyHtoD_v2, cudaMemcpy)
+SAME(cuMemcpyDtoH_v2, cudaMemcpy)
+SAME(cuMemcpyDtoD_v2, cudaMemcpy)
+
+static int queue_fill(void *to, struct stream *stream) {
+  queue(stream, &(struct work){"fill", .count = 1, .addresses = {to}});
+  return 0;
+}
+int do_cuMemsetD8Async(void *to, int value, size_t n, struct stream *stream) {
+  if (n <= SMALL) memset(bytes(to), value, n);
+  return queue_fill(to, stream);
+}
+SAME(cudaMemsetAsync, cuMemsetD8Async)
+int do_cuMemsetD32Async(void *to, int value, size_t n, struct stream *stream) {
+  for (size_t i = 0; n * 4 <= SMALL && i < n; i++) ((int *)bytes(to))[i] = value;
+  return queue_fill(to, stream);
 }

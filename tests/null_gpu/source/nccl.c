@@ -18,12 +18,53 @@ PROPERTY(ncclCommCount, ((int *)of)[0])
 PROPERTY(ncclCommUserRank, ((int *)of)[1])
 PROPERTY(ncclCommCuDevice, 0)
 PROPERTY(ncclCommGetAsyncError, 0)
-int do_ncclAllGather(void *from, void *to) { return on_device(from) && on_device(to) ? 0 : INVALID_ARGUMENT; }
-SAME(ncclReduceScatter, ncclAllGather)
-SAME(ncclAllReduce, ncclAllGather)
-SAME(ncclBroadcast, ncclAllGather)
-int do_ncclSend(void *buffer) { return do_ncclAllGather(buffer, buffer); }
-SAME(ncclRecv, ncclSend)
+
+// The calls between ncclGroupStart and ncclGroupEnd are one transfer.
+static __thread int in_group;
+static __thread struct stream *transfer_stream;
+static __thread char ranges[4096];
+
+static void end_transfer(const char *name) {
+  trace("transfer %lx %s%s", transfer_stream, name, ranges);
+  ranges[0] = 0;
+}
+int do_ncclGroupStart(void) { in_group = 1; return 0; }
+int do_ncclGroupEnd(void) {
+  in_group = 0;
+  end_transfer("group");
+  return 0;
+}
+
+static int transfer(const char *name, void *from, size_t read, void *to, size_t written, struct stream *stream) {
+  if ((read && !on_device(from)) || (written && !on_device(to))) return INVALID_ARGUMENT;
+  transfer_stream = stream;
+  if (stream) stream->has_transfers = 1;
+  size_t used = strlen(ranges);
+  snprintf(ranges + used, sizeof ranges - used, " %lx:%lx %lx:%lx", from, read, to, written);
+  if (!in_group) end_transfer(name);
+  return 0;
+}
+
+static size_t size(size_t count, int type) {
+  static const int bytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};  // By the numbers of ncclDataType_t.
+  return count * bytes[type];
+}
+int do_ncclAllGather(void *from, void *to, size_t count, int type, int *group, void *stream) {
+  return transfer("all-gather", from, size(count, type), to, size(count, type) * group[0], stream);
+}
+int do_ncclReduceScatter(void *from, void *to, size_t count, int type, int sum, int *group, void *stream) {
+  return transfer("reduce-scatter", from, size(count, type) * group[0], to, size(count, type), stream);
+}
+int do_ncclAllReduce(void *from, void *to, size_t count, int type, int sum_or_root, int *group, void *stream) {
+  return transfer("all-reduce", from, size(count, type), to, size(count, type), stream);
+}
+SAME(ncclBroadcast, ncclAllReduce)
+int do_ncclSend(void *from, size_t count, int type, int peer, int *group, void *stream) {
+  return transfer("send", from, size(count, type), 0, 0, stream);
+}
+int do_ncclRecv(void *to, size_t count, int type, int peer, int *group, void *stream) {
+  return transfer("receive", 0, 0, to, size(count, type), stream);
+}
 
 // The only CUDA error that NCCL meets here is a lack of memory.
 static __thread int last_status;

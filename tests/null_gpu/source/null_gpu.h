@@ -6,6 +6,9 @@
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -33,3 +36,26 @@ int handle(void **out);
 int on_device(const void *address);
 int allocate(void **out, size_t size);
 void copy_bytes(void *to, const void *from, size_t size);
+
+// A kernel, copy or fill, with the device addresses among its arguments. Those are known only while tracing.
+enum { MOST_ADDRESSES = 256 };
+struct work {
+  const char *name;
+  int is_kernel, count;
+  const void *addresses[MOST_ADDRESSES];
+};
+void add_addresses(struct work *work, const void *arguments, size_t size);
+
+struct stream {
+  struct node *recording;  // The graph that captures its work, if any.
+  int has_transfers;
+};
+void queue(struct stream *stream, const struct work *work);
+void trace_work(const struct stream *stream, const struct work *work);
+
+struct node *add_node(struct node *graph, const struct work *work);
+void describe_kernel(struct work *work, const void *function, void **arguments);
+
+// Writes a line of the trace, which ../ordering.py describes.
+extern int tracing;
+void trace(const char *format, ...);

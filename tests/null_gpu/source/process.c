@@ -1,4 +1,4 @@
-// What a process learns of the machine as it loads this library, and its counts and failures.
+// What a process learns of the machine as it loads this library, and its counts, failures and trace.
 #include "null_gpu.h"
 
 extern const int function_count;  // Generated, like the next.
@@ -12,6 +12,9 @@ uint64_t *counts;  // One for each function, in a file that outlives the process
 uint64_t *failing_count, failing_call;  // The call that brings this count to this value goes to `fail`.
 static int failing_status, failing_always;
 static char failure_path[4096];
+
+int tracing;
+static int trace_file;
 
 int handle(void **out) {
   *out = calloc(1, 256);
@@ -56,6 +59,26 @@ static void map_counts(const char *folder, const char *rank) {
   close(file);
 }
 
+void trace(const char *format, ...) {
+  if (!tracing) return;
+  char line[8192];
+  va_list arguments;
+  va_start(arguments, format);
+  int length = vsnprintf(line, sizeof line - 1, format, arguments);
+  va_end(arguments);
+  if (length >= sizeof line - 1) abort();
+  line[length] = '\n';
+  write(trace_file, line, length + 1);
+}
+
+void null_gpu_mark(const char *text) { trace("mark %s", text); }
+
+static void open_trace(const char *folder, const char *rank) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/%d.%s.trace", folder, getpid(), rank);
+  trace_file = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+}
+
 __attribute__((constructor)) static void start(void) {
   const char *folder = getenv("NULL_GPU_FOLDER");
   const char *rank = getenv("OMPI_COMM_WORLD_RANK") ?: getenv("PMI_RANK") ?: "none";
@@ -66,4 +89,6 @@ __attribute__((constructor)) static void start(void) {
   communicator_bytes = (size_t)atol(getenv("NULL_GPU_COMMUNICATOR_MIB")) << 20;
   map_counts(folder, rank);
   read_failure(folder, rank);
+  tracing = atoi(getenv("NULL_GPU_TRACE") ?: "0");
+  if (tracing) open_trace(folder, rank);
 }
