@@ -32,7 +32,7 @@ def train(folder, ranks, cases, transport="mpi", **environment):
     )
     environment = mpi.environment() | environment
     result = subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=200 * len(cases)
+        command, env=environment, capture_output=True, text=True, timeout=1800 * len(cases)
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return [

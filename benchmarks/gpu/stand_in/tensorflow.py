@@ -1,7 +1,6 @@
 """The little of TensorFlow that `mgpu.comm` calls, on CuPy's device memory.
 
-Work is queued on CuPy's stream, and only `to_dlpack` waits for it. So a transport that does not wait for
-its inputs gets wrong results here too.
+Work is queued on a stream that the transport is not told of, as in TensorFlow.
 """
 
 import math
@@ -23,7 +22,8 @@ class DType:
 
 
 float32, bfloat16 = DType("float32", 4), DType("bfloat16", 2)
-_STORAGE = {"float32": np.float32, "bfloat16": np.uint16}  # The transport only copies bfloat16's bits.
+float16 = float64 = uint8 = int32 = int64 = None  # Named by `mgpu.comm`, but not used here.
+_STORAGE = {float32: np.float32, bfloat16: np.uint16}  # The transport only copies bfloat16's bits.
 
 
 class Shape(tuple[int, ...]):
@@ -57,15 +57,9 @@ def slice(flat: Tensor, start: list[int], count: list[int]) -> Tensor:
     return Tensor(flat.array[start[0] : start[0] + count[0]])
 
 
-def _empty(shape: list[int], dtype: DType | str) -> Tensor:
+def _empty(shape: list[int], dtype: DType) -> Tensor:
     with STREAM:  # Filled, so that an element which is never received shows.
-        return Tensor(cupy.full(shape, 12345, _STORAGE[getattr(dtype, "name", str(dtype))]))
-
-
-def _to_dlpack(tensor: Tensor) -> Any:
-    STREAM.synchronize()
-    return tensor.array.__dlpack__(stream=-1)
+        return Tensor(cupy.full(shape, 12345, _STORAGE[dtype]))
 
 
 raw_ops = SimpleNamespace(Empty=_empty)
-experimental = SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=_to_dlpack))

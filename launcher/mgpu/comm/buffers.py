@@ -1,30 +1,24 @@
-"""Tensors as memory: their addresses, views into them, and writing in place.
+"""Tensors as memory: views into them, and writing in place.
 
 TensorFlow treats tensors as immutable, so write only into those from `empty` or `zeros`, and their views.
 """
 
-import ctypes
-
 import tensorflow as tf
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+from mgpu.comm.addresses import address
+
+_ALLOCATED = {tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64}
+"""The types for which `Empty` has a kernel on GPUs. It would put others in the host's memory."""
 
 
 def empty(shape: list[int], dtype: tf.DType) -> tf.Tensor:
-    return tf.raw_ops.Empty(shape=shape, dtype=dtype)
+    return tf.raw_ops.Empty(shape=shape, dtype=dtype) if dtype in _ALLOCATED else zeros(shape, dtype)
 
 
 def zeros(shape: list[int], dtype: tf.DType) -> tf.Tensor:
+    if dtype not in _ALLOCATED:
+        return tf.cast(zeros(shape, tf.uint8), dtype)
     return tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
-
-
-def address(tensor: tf.Tensor) -> int:
-    """Where the tensor starts, on its device. Waits until the device has finished its queued work."""
-    capsule = tf.experimental.dlpack.to_dlpack(tensor)
-    # The data pointer is the first member of DLManagedTensor.
-    return ctypes.c_void_p.from_address(_capsule_pointer(capsule, b"dltensor")).value or 0
 
 
 def view(flat: tf.Tensor, start: int, count: int) -> tf.Tensor:
@@ -62,10 +56,10 @@ def after(writes: list[tf.Tensor]) -> tf.Tensor:
 
 
 class Memory:
-    """Shows a tensor's memory to NumPy (on CPU) or CUDA libraries (on GPU), and keeps it alive."""
+    """Shows a tensor's memory on the host to NumPy, and keeps it alive."""
 
     def __init__(self, tensor: tf.Tensor, typestr: str = "|u1") -> None:
         self._tensor = tensor
         count = tensor.shape.num_elements() * tensor.dtype.size // int(typestr[2:])
-        interface = {"version": 3, "shape": (count,), "typestr": typestr, "data": (address(tensor), False)}
-        self.__array_interface__ = self.__cuda_array_interface__ = interface
+        data = (address(tensor), False)
+        self.__array_interface__ = {"version": 3, "shape": (count,), "typestr": typestr, "data": data}

@@ -7,17 +7,14 @@ import tensorflow as tf
 
 
 class Channel(Protocol):
-    """Moves tensors among a fixed group of ranks. Calls block, and all come from one thread.
+    """Moves tensors among a fixed group of ranks. Calls block, unless they go to a CUDA stream.
 
-    Every transport keeps NCCL's rules: parts are equal, a send ends only once it is received, and any two
-    ranks make the calls that they share in the same order. `part` may be this rank's own part of `whole`.
+    It keeps the rules of `TransferQueue`, which also describes the collectives.
     """
 
-    def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Sums the float32 `whole` over the group, leaving this rank's part of the sum in `part`."""
+    def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None: ...
 
-    def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Fills `whole` with each rank's `part`, in order."""
+    def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None: ...
 
     def send(self, tensors: Sequence[tf.Tensor]) -> None:
         """To the other rank of a pair."""
@@ -27,6 +24,8 @@ class Channel(Protocol):
 
 
 class Transport(Protocol):
+    """Opens the channels of a `HostQueue`."""
+
     def channel(self, ranks: tuple[int, ...]) -> Channel | None:
         """All ranks call this together, with ascending `ranks`. Those outside the group get None."""
 

@@ -1,17 +1,24 @@
 """The Horovod transport. Its results are new tensors, so they are made in chunks and copied into place."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 from mpi4py import MPI
 
 from mgpu.comm import ALIGNMENT
+from mgpu.comm.addresses import on_gpu
 from mgpu.comm.buffers import view, write
+from mgpu.comm.host_queue import HostQueue
 
-_CHUNK = 1 << 20
-"""Elements of the whole buffer in one call."""
+_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 24
+"""Elements of the whole buffer in one call. Each call takes a cycle of Horovod's, which lasts a millisecond
+or more. A GPU moves tens of megabytes in that time, and has room for a copy of them."""
+
+
+def open_queue(world: MPI.Intracomm, listen: Callable[[], None]) -> HostQueue:
+    return HostQueue(HorovodTransport, world, listen)
 
 
 class HorovodTransport:
@@ -37,14 +44,15 @@ class HorovodChannel:
         # Horovod caches its negotiations by name, and needs those in flight to differ.
         self._names = itertools.cycle([f"mgpu_{members.process_set_id}_{i}" for i in range(2)])
 
-    def _ranges(self, count: int) -> list[tuple[int, int]]:
+    def _ranges(self, part: tf.Tensor) -> list[tuple[int, int]]:
         """Starts and counts within a part. One that is not aligned has no views, so it goes whole."""
-        step = count if count % ALIGNMENT else _CHUNK // self._size // ALIGNMENT * ALIGNMENT
+        count, chunk = len(part), _GPU_CHUNK if on_gpu(part) else _CPU_CHUNK
+        step = count if count % ALIGNMENT else chunk // self._size // ALIGNMENT * ALIGNMENT
         return [(start, min(step, count - start)) for start in range(0, count, step)]
 
     def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
         parts, part = tf.reshape(whole, [self._size, -1]), _flat(part)
-        for start, count in self._ranges(len(part)):
+        for start, count in self._ranges(part):
             chunk, name = parts[:, start : start + count], next(self._names)
             write(
                 view(part, start, count),
@@ -53,7 +61,7 @@ class HorovodChannel:
 
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
         whole, part = _flat(whole), _flat(part)
-        for start, count in self._ranges(len(part)):
+        for start, count in self._ranges(part):
             gathered = hvd.allgather(
                 part[None, start : start + count], process_set=self._members, name=next(self._names)
             )

@@ -35,7 +35,7 @@ def _seconds(world: World, transfer: Callable[[], object]) -> float:
         world.share(None)
         start = time.perf_counter()
         transfer()
-        world.finish()
+        world.drain()
         rounds.append(max(world.share(time.perf_counter() - start)))
     return min(rounds)
 

@@ -1,6 +1,5 @@
 """The CPU transport: MPI, straight from and into TensorFlow's memory."""
 
-import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,22 +7,15 @@ import tensorflow as tf
 from mpi4py import MPI
 
 from mgpu.comm.buffers import Memory
+from mgpu.comm.host_queue import HostQueue
+from mgpu.comm.messages import poll, subgroup
 
 _CHUNK_BYTES = 1 << 20
 """Small enough to be summed while in cache, and far below MPI's 32-bit counts."""
 
 
-def poll(done: Callable[[], bool]) -> None:
-    """Waits without spinning, as MPI's own waits do, so that the core is free for a thread with work."""
-    start = time.perf_counter()
-    while not done():
-        waited = time.perf_counter() - start
-        if waited > 1e-4:
-            time.sleep(min(waited / 16, 1e-3))
-
-
-def subgroup(world: MPI.Intracomm, ranks: tuple[int, ...]) -> MPI.Intracomm | None:
-    return world.Create_group(world.group.Incl(ranks)) if world.rank in ranks else None
+def open_queue(world: MPI.Intracomm, listen: Callable[[], None]) -> HostQueue:
+    return HostQueue(MpiTransport, world, listen)
 
 
 def _chunks(array: np.ndarray) -> list[np.ndarray]:

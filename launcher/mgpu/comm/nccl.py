@@ -1,60 +1,70 @@
-"""The GPU transport: NCCL on the addresses of TensorFlow's tensors, with no copy through the host.
+"""The GPU transport: NCCL on the addresses of TensorFlow's tensors, with no copy through the host."""
 
-Taking an address waits for TensorFlow's stream and each call waits for NCCL's, which orders the two.
-"""
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from collections.abc import Sequence
-
-import nccl.core as nccl
 import tensorflow as tf
-from cuda.core import Device, Stream
 from mpi4py import MPI
+from nccl.bindings import nccl
 
-from mgpu.comm.buffers import Memory
-from mgpu.comm.mpi import subgroup
+from mgpu.comm import TransportOutOfMemory
+from mgpu.comm.addresses import address
+from mgpu.comm.stream_queue import StreamQueue
+
+_BYTE, _FLOAT, _SUM = nccl.DataType.Uint8, nccl.DataType.Float32, nccl.RedOp.Sum
 
 
-class NcclTransport:
-    def __init__(self, world: MPI.Intracomm) -> None:
-        self._world = world
-        device = Device(0)  # The only one that this rank sees. TensorFlow shares its primary context.
-        device.set_current()
-        self._stream = device.create_stream()
+def open_queue(world: MPI.Intracomm, listen: Callable[[], None]) -> StreamQueue:
+    return StreamQueue(NcclChannel, world, listen)
 
-    def channel(self, ranks: tuple[int, ...]) -> "NcclChannel | None":
-        comm = subgroup(self._world, ranks)
-        if comm is None:
-            return None
-        token = comm.bcast(bytes(nccl.get_unique_id()) if comm.rank == 0 else None)
-        communicator = nccl.Communicator.init(comm.size, comm.rank, nccl.UniqueId.from_bytes(token))
-        return NcclChannel(communicator, self._stream)
 
-    def close(self) -> None:
-        """Nothing runs in the background."""
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except nccl.NCCLError as error:
+        # The status only says that some call of CUDA failed. The last warning says how.
+        warning = nccl.get_last_error(nccl.Comm())
+        if error.status == nccl.Result.UnhandledCudaError and _is_about_memory(warning):
+            raise TransportOutOfMemory(f"NCCL ran out of the GPU's memory: {warning}") from error
+        raise RuntimeError(f"NCCL failed with {error}. {warning}") from error
+
+
+def _is_about_memory(warning: str) -> bool:
+    return any(
+        words in warning for words in ("out of memory", "Failed to CUDA calloc", "Failed to CUDA malloc")
+    )
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * tensor.dtype.size
 
 
 class NcclChannel:
-    def __init__(self, communicator: nccl.Communicator, stream: Stream) -> None:
-        self._comm, self._stream = communicator, stream
+    """A `Channel` whose calls only queue the transfer on a stream."""
+
+    def __init__(self, group: MPI.Intracomm, stream: int) -> None:
+        token = group.bcast(bytes(_call(nccl.get_unique_id)) if group.rank == 0 else None)
+        self._comm = _call(nccl.comm_init_rank_scalable, group.size, group.rank, 1, bytearray(token), 0)
+        self._stream, self._other = stream, 1 - group.rank
 
     def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        self._comm.reduce_scatter(Memory(whole, "<f4"), Memory(part, "<f4"), nccl.SUM, stream=self._stream)
-        self._stream.sync()
+        count = _bytes(part) // tf.float32.size
+        _call(
+            nccl.reduce_scatter, address(whole), address(part), count, _FLOAT, _SUM, self._comm, self._stream
+        )
 
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        self._comm.allgather(Memory(part), Memory(whole), stream=self._stream)
-        self._stream.sync()
+        _call(nccl.all_gather, address(part), address(whole), _bytes(part), _BYTE, self._comm, self._stream)
 
     def send(self, tensors: Sequence[tf.Tensor]) -> None:
-        self._grouped("send", tensors)
+        self._grouped(nccl.send, tensors)
 
     def receive(self, tensors: Sequence[tf.Tensor]) -> None:
-        self._grouped("recv", tensors)
+        self._grouped(nccl.recv, tensors)
 
-    def _grouped(self, operation: str, tensors: Sequence[tf.Tensor]) -> None:
-        # An empty tensor has no address, and nccl4py looks up the device of each one that it is given.
-        buffers = [Memory(x) for x in tensors if x.shape.num_elements()]
-        with nccl.group():
-            for buffer in buffers:
-                getattr(self._comm, operation)(buffer, 1 - self._comm.rank, stream=self._stream)
-        self._stream.sync()
+    def _grouped(self, function: Callable[..., None], tensors: Sequence[tf.Tensor]) -> None:
+        _call(nccl.group_start)
+        for x in tensors:
+            if size := _bytes(x):  # An empty tensor has no address.
+                _call(function, address(x), size, _BYTE, self._other, self._comm, self._stream)
+        _call(nccl.group_end)

@@ -1,12 +1,12 @@
 """A rank's connection to the others: control messages, and one ordered queue of tensor transfers.
 
-Transfers run one after another on a thread of their own, like a CUDA stream. They overlap with compute,
-and an order that would deadlock under NCCL deadlocks under every transport, where tests can see it.
+Transfers run one after another, and overlap with compute. An order that would deadlock under NCCL
+deadlocks under every transport, where tests can see it.
 """
 
 import pkgutil
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,14 +15,12 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from mgpu.comm.buffers import empty
-from mgpu.comm.channel import Channel, Transport
 from mgpu.comm.clock import Clock, Kind
-from mgpu.comm.mpi import poll
+from mgpu.comm.messages import poll
+from mgpu.comm.transfers import Named, Ranks, TransferQueue
 from mgpu.errors import MgpuError
 
 T = TypeVar("T")
-Ranks = tuple[int, ...]
-Named = dict[str, tf.Tensor]
 
 
 class Alarm(Exception):
@@ -30,24 +28,26 @@ class Alarm(Exception):
 
 
 class World:
+    """One thread at a time may call it, but any may read `waited` and `stalled`."""
+
     def __init__(self, transport: str, comm: MPI.Intracomm = MPI.COMM_WORLD) -> None:
         self.rank, self.size = comm.rank, comm.size
         self.clock = Clock()
-        self._control, self._spare, self._headers, self._alarms = (comm.Dup() for _ in range(4))
+        self._control, self._spare, self._alarms = (comm.Dup() for _ in range(3))
         self._alarmed = False
-        self._queue = ThreadPoolExecutor(1, "transfers")
-        self._pending: list[Future[Any]] = []
-        self._channels: dict[Ranks, Channel | None] = {}
+        self._connected: set[Ranks] = set()
         self._name = transport
-        if self.size > 1:
-            kind = pkgutil.resolve_name(f"mgpu.comm.{transport}:{transport.title()}Transport")
-            self._transport: Transport = self.wait(self._submit(kind, comm.Dup()))
+        # A rank that is alone transfers nothing, and so needs neither NCCL nor Horovod.
+        open_queue = pkgutil.resolve_name(f"mgpu.comm.{transport if self.size > 1 else 'mpi'}:open_queue")
+        self._queue: TransferQueue = open_queue(comm.Dup(), self._listen)
 
     def connect(self, groups: Iterable[Ranks]) -> None:
         """Opens a channel for each group, and tests it. All ranks call this with the same groups."""
-        for ranks in sorted(set(groups) - set(self._channels)):
+        for ranks in sorted(set(groups) - self._connected):
             if len(ranks) > 1:
-                self._channels[ranks] = self.wait(self._submit(self._transport.channel, ranks))
+                with self.clock.span("communication"):
+                    self._queue.connect(ranks)
+                self._connected.add(ranks)
                 if self.rank in ranks:
                     self._check(ranks)
 
@@ -57,42 +57,43 @@ class World:
         if not _sums_are_right(np.ravel(found), ranks):
             raise MgpuError(f"The {self._name} transport gave wrong sums among ranks {ranks}.")
 
-    def _submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
-        future = self._queue.submit(function, *arguments)
-        self._pending.append(future)
-        return future
-
     @property
     def waited(self) -> float:
         """Seconds so far."""
         return sum(list(self.clock.waits.values()))  # Another thread asks too.
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the GPU has been in one and the same transfer since this was last read.
+
+        The host does not wait here for a GPU's transfer, but wherever it next needs a result.
+        """
+        return self._queue.stalled()
 
     def wait(self, future: Future[T], kind: Kind = "communication") -> T:
         self.finish(future, kind)
         return future.result()
 
     def finish(self, last: Future[Any] | None = None, kind: Kind = "communication") -> None:
-        """Waits for the queue up to `last`, or for all of it. Raises the first error in it."""
+        """TensorFlow's work from now on sees the results of the queue, up to `last` or all of it, and may
+        reuse its buffers. Raises the first error in it. On a GPU, the transfers may still be running."""
         with self.clock.span(kind):
-            while self._pending and (last is None or last in self._pending):
-                while not wait(self._pending[:1], timeout=0.05).done:
-                    self._listen()
-                self._pending.pop(0).result()
+            self._queue.finish(last)
 
-    def _channel(self, ranks: Ranks) -> Channel:
-        channel = self._channels[ranks]
-        assert channel is not None
-        return channel
+    def drain(self) -> None:
+        """Like `finish`, but returns only when the transfers have ended."""
+        with self.clock.span("communication"):
+            self._queue.drain()
 
     def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Queues `Channel.reduce_scatter`. For a group of one, `part` must be `whole`."""
+        """Queues `TransferQueue.reduce_scatter`. For a group of one, `part` must be `whole`."""
         if len(ranks) > 1:
-            self._submit(self._channel(ranks).reduce_scatter, whole, part)
+            self._queue.reduce_scatter(ranks, whole, part)
 
     def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Queues `Channel.all_gather`. For a group of one, `part` must be `whole`."""
+        """Queues `TransferQueue.all_gather`. For a group of one, `part` must be `whole`."""
         if len(ranks) > 1:
-            self._submit(self._channel(ranks).all_gather, whole, part)
+            self._queue.all_gather(ranks, whole, part)
 
     def summed(self, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
         """This rank's part, along the first axis, of the group's sum."""
@@ -113,26 +114,16 @@ class World:
         return whole
 
     def send(self, peer: int, tensors: Named) -> None:
-        def transfer() -> None:
-            header = {name: (x.shape.as_list(), x.dtype.name) for name, x in tensors.items()}
-            poll(self._headers.isend(header, peer).Test)
-            self._channel(pair(self.rank, peer)).send(list(tensors.values()))
-
-        self._submit(transfer)
+        self._queue.send(peer, tensors)
 
     def receive(self, peer: int) -> Future[Named]:
-        def transfer() -> Named:
-            poll(lambda: self._headers.Iprobe(peer))
-            tensors = {name: empty(*spec) for name, spec in self._headers.recv(source=peer).items()}
-            self._channel(pair(self.rank, peer)).receive(list(tensors.values()))
-            return tensors
-
-        return self._submit(transfer)
+        """Pass the result to `wait`."""
+        return self._queue.receive(peer)
 
     def share(self, value: T) -> list[T]:
         """Every rank's `value`. Also a barrier."""
         with self.clock.span("idle"):
-            return self._met().allgather(value)
+            return [value] if self.size == 1 else self._met().allgather(value)
 
     def scatter(self, values: Sequence[T] | None) -> T:
         """This rank's among rank 0's `values`, which may hold large arrays."""
@@ -145,31 +136,32 @@ class World:
     def _met(self) -> MPI.Intracomm:
         """The control channel, once all ranks have come. MPI's own calls would spin until then."""
         arrival = self._control.Ibarrier()
-        poll(lambda: arrival.Test() or self._listen())
+        poll(arrival.Test, meanwhile=self._attend)
         return self._control
 
-    def _listen(self) -> bool:
+    def _attend(self) -> None:
+        """Another rank may need a transfer of this one's to start, before it can come."""
+        self._listen()
+        self._queue.advance()
+
+    def _listen(self) -> None:
         if not self._alarmed and self._alarms.Iprobe():
             raise Alarm
-        return False
 
     def close(self) -> None:
         """Ends MPI, for a process that is about to exit."""
+        self.drain()
         self.share(None)
-        if self.size > 1:
-            self.wait(self._submit(self._transport.close))
+        self._queue.close()
         MPI.Finalize()
 
     def abandon(self) -> None:
         """Gives up the queue and raises `Alarm` on the other ranks. Only `share` works afterwards."""
         self._alarmed, self._control = True, self._spare
+        self._queue.abandon()
         self._raised = [self._alarms.Isend(b"", rank) for rank in range(self.size) if rank != self.rank]
 
 
 def _sums_are_right(found: np.ndarray, ranks: Ranks) -> bool:
     """Each rank contributed 0, 1, 2 and so on, times one more than its number."""
     return np.array_equal(found, np.arange(len(found)) * (sum(ranks) + len(ranks)))
-
-
-def pair(one: int, other: int) -> Ranks:
-    return min(one, other), max(one, other)

@@ -1,0 +1,1 @@
+"""Hides nccl4py's package of this name."""
