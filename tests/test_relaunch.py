@@ -133,7 +133,7 @@ def test_a_run_that_recorded_no_overrides_keeps_them_or_asks(run):
 
 
 def test_another_base_is_refused_since_a_resume_would_not_load_it(run, trained):
-    said = mgpu(*LAUNCH, *sets(f"train.init_from={trained / 'run'}"), status=2).stderr
+    said = mgpu(*LAUNCH, *sets(f"train.init_from={trained / 'run'}"), "--dry-run", status=2).stderr
     assert "cannot resume with a change to train.init_from" in said
 
 
