@@ -26,6 +26,8 @@ class Pulse:
     def __init__(self, report: Callable[..., None], rank: int, seconds: float) -> None:
         self.mark: Callable[[], object] = lambda: None
         """Its value changes whenever the rank gets further."""
+        self.stalled: Callable[[], bool] = lambda: False
+        """Whether its GPU is stuck in a transfer. The rank then waits for the others, wherever it is."""
         self._report, self._rank, self._seconds, self._patient = report, rank, seconds, False
         self._joining, self._lock = False, threading.Lock()
         threading.Thread(target=self._beat, name="pulse", daemon=True).start()
@@ -63,6 +65,7 @@ class Pulse:
             ignored = {t for t in threading.enumerate() if t.name.startswith(("pulse", "transfers"))}
             calls = _calls([t for t in threading.enumerate() if not (t in ignored or t.daemon)])
             waiting = any(WORLD in call for call in calls.get(threading.main_thread().name, []))
+            waiting = self.stalled() or waiting
             stack = "\n".join(_shown(name, own) for name, own in calls.items())
             mark, used = self.mark(), _cpu_seconds({thread.native_id for thread in ignored})
             busy = not waiting and (stack != before[1] or used - before[2] > _IDLE_SHARE * self._seconds)

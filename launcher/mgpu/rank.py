@@ -63,6 +63,7 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
 
     world, loop = World(job.transport), None
     pulse.mark = lambda: world.waited
+    pulse.stalled = lambda: world.stalled
     try:
         plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
         trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
@@ -79,7 +80,7 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
             if isinstance(error, tf.errors.ResourceExhaustedError) and not full_disk(error):
                 message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
                 failure = {"cause": "memory", "message": message}
-            rescue &= failure["cause"] != "link"
+            rescue &= failure["cause"] not in ("link", "reserve")  # Other GPUs may be stuck in the transfer.
             report("failure", **failure, orderly=rescue)
         if not (loop and rescue):
             os._exit(1)
