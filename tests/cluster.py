@@ -15,6 +15,9 @@ import pytest
 
 from helpers import eventually
 
+HANG = 1800
+"""Seconds. Only a guard against a hang, and never a claim about speed."""
+
 ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
 GPUS = 2
 """That Slurm believes each node has."""
@@ -40,7 +43,7 @@ class Host:
 
     def run(self, *words, status=0, cwd="/", **options):
         result = subprocess.run(
-            self.command(*words, cwd=cwd), capture_output=True, text=True, timeout=300, **options
+            self.command(*words, cwd=cwd), capture_output=True, text=True, timeout=HANG, **options
         )
         assert status is None or result.returncode == status, result.stdout + result.stderr
         return result

@@ -114,7 +114,9 @@ def test_a_poor_gain_comes_with_a_batch_size_that_delivers_what_it_promises():
 def test_a_launch_on_two_v100s_gives_nccl_more_room_when_it_runs_out(tmp_path):
     """CUDA's 1536 MiB and the communicator's 512 are too little for this NCCL. With 1024 they are enough."""
     gpus = null_gpu.Machine(tmp_path / "gpus", gpus=2, kind="V100", communicator_mib=2300)
-    keys = sets(*TINY_LM, "train.precision=auto", "model.num_layers=1", "train.samples=0")
+    keys = sets(
+        *TINY_LM, "train.precision=auto", "model.num_layers=1", "parallel.xla=none", "train.samples=0"
+    )
     words = ["--layout", "data=2", "--steps", 1, "--out", tmp_path / "run"]
     said = mgpu("launch", "lstm_lm", *keys, *words, env=gpus.environment()).stderr
     assert said.count("NCCL ran out of memory") == 1 and "Restarting" not in said

@@ -11,9 +11,6 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-GPU_RESERVE = 3 << 29
-"""Bytes of each GPU that are left to CUDA and NCCL, outside TensorFlow's allocator."""
-
 HANG_SECONDS = 120
 
 _VARIABLE = "MGPU_JOB"
