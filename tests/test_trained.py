@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import tensorflow as tf
+from rapidfuzz.distance import Levenshtein
 
 from helpers import SMALL, TINY_LM, mgpu, records, sets, tensors
 from mgpu.data.prepared import prepare, splits
@@ -195,6 +196,12 @@ def test_a_chat_remembers_until_it_is_reset(runs, tmp_path):
     assert 0 < len(again) <= 4 < len(first) <= 9 and first.startswith(again) and ">" not in first
 
 
+def test_a_chat_takes_a_new_seed_and_answers_a_line_that_starts_with_a_dash(runs, tmp_path):
+    (tmp_path / "lines").write_text("--n 30\n" + "--reset\n--seed 7\n-- well, hello\n" * 2)
+    first, again = generated(runs("chatbot_rnn"), tmp_path / "lines").splitlines()
+    assert first == again != ""
+
+
 def test_the_language_model_continues_each_line(runs, tmp_path):
     (tmp_path / "lines").write_text("the value of\nif\n")
     lines = [generated(runs("lstm_lm"), tmp_path / "lines", length=5, seed=seed) for seed in (1, 1, 2)]
@@ -207,9 +214,25 @@ def test_transcribing_files_gives_what_was_scored(runs):
     task = saved.recipe.task()
     with splits(task) as files:
         for width in (1, 8):
-            scored = Session(saved).generator.score(None, validation(saved), task.decoding(beam_width=width))
+            scored = Session(saved).generator.score(files["valid"], None, task.decoding(beam_width=width))
             assert generated(saved, *files["valid"], beam_width=width).splitlines() == scored.outputs
             assert any(scored.outputs)
+
+
+def test_each_listed_clip_has_an_output_and_a_long_one_is_scored(runs, tmp_path):
+    """A validation script compares the outputs with its references line by line."""
+    saved, noise = runs("deepspeech"), np.random.default_rng(0).uniform(-0.5, 0.5, 8000 * 61)
+    soundfile.write(tmp_path / "long.wav", noise, 8000)
+    soundfile.write(tmp_path / "short.wav", noise[:8000], 8000)
+    table = tmp_path / "clips.csv"
+    table.write_text("wav_filename,transcript\nmissing.wav,no\nlong.wav,one  two\nshort.wav,ten\n")
+    task = saved.recipe.task()
+    task.store(folder := shutil.copytree(saved.learnt, tmp_path / "data"), "valid", [table])
+    options = task.decoding(beam_width=1)
+    scored = Session(saved).generator.score([table], task.examples(folder, "valid"), options)
+    heard = generated(saved, tmp_path / "long.wav", tmp_path / "short.wav", beam_width=1).splitlines()
+    assert scored.outputs == ["", *heard] and all(heard)
+    assert scored.scores["cer"] == sum(map(Levenshtein.distance, heard, ["one two", "ten"])) / 10
 
 
 def test_cached_wavenet_generation_equals_running_the_whole_window(runs, tmp_path):

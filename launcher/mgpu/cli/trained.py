@@ -93,7 +93,11 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
             from mgpu.inference.session import Session
         finally:
             os.dup2(terminal, 2)
-    if gpu and not device.gpu:
+    if device.gpu:
+        # These graphs are not compiled. Unless Grappler simplifies their loops, each turn's condition goes
+        # to the GPU and back.
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": False})
+    elif gpu:
         say("TensorFlow cannot use the GPU, so the model runs on the CPU. `mgpu doctor` says why.", "yellow")
     say(f"Model: {saved.checkpoint}" + (f", on GPU {device.gpu}" if device.gpu else ""))
     try:

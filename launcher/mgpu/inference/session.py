@@ -1,5 +1,6 @@
 """What `mgpu evaluate`, `generate` and `export` do with a saved run."""
 
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -76,7 +77,7 @@ class Session:
             for name, (total, count) in {"loss": (loss, lengths[:, -1].sum()), **measures}.items():
                 sums.update({name: float(total)})
                 counts[name] += int(count)
-        return {name: total / counts[name] for name, total in sums.items()}
+        return {name: total / counts[name] if counts[name] else math.nan for name, total in sums.items()}
 
     def export(self, folder: Path) -> None:
         """A SavedModel with one signature for each function. It gets its name once it is complete."""

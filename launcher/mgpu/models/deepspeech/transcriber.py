@@ -1,26 +1,55 @@
 """Transcribing audio, and scoring the transcripts."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from mgpu.data import audio
 from mgpu.data.lines import prose
-from mgpu.data.order import fixed_batches
 from mgpu.data.sources import files_in
 from mgpu.errors import InputError
 from mgpu.inference.trained import Trained
-from mgpu.model import PADDING, Examples, Generator, Scored
+from mgpu.model import Examples, Generator, Scored
 from mgpu.models.deepspeech import decode, features
-from mgpu.models.deepspeech.manifest import Alphabet, clips
+from mgpu.models.deepspeech.alphabet import Alphabet
+from mgpu.models.deepspeech.manifest import clips
 from mgpu.models.deepspeech.settings import Decoding
 
 _ROWS = 16
 _LONGEST = 1800
 """Seconds in a clip to transcribe."""
+_FRAMES = 16_000
+"""In a batch of several clips, with its padding."""
+
+
+def _require_short(path: Path) -> None:
+    if audio.seconds(path) > _LONGEST:
+        raise InputError(f"{path} lasts over {_LONGEST // 60} minutes. Cut it into shorter clips.")
+
+
+def _features_if_any(path: Path) -> np.ndarray:
+    """No frames for a clip that cannot be used. Preparing the data has named it among the skipped."""
+    try:
+        _require_short(path)
+        return features.of_file(path)
+    except InputError:
+        return np.zeros((0, features.COEFFICIENTS), np.float32)
+
+
+def _batches(clips: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
+    """Runs of neighbours. A long clip gets few, since all are padded to its length."""
+    batch: list[np.ndarray] = []
+    for clip in clips:
+        padded = (len(batch) + 1) * max(map(len, [clip, *batch]))
+        if batch and (len(batch) == _ROWS or padded > _FRAMES):
+            yield batch
+            batch = []
+        batch.append(clip)
+    if batch:
+        yield batch
 
 
 class Transcriber(Generator):
@@ -40,39 +69,40 @@ class Transcriber(Generator):
         spelt = (self._alphabet.encode(word, f"The word {word!r} in {path}") for word in sorted(words))
         return decode.Lexicon(spelt, known.index(" ") if " " in known else None, len(known) + 1)
 
-    def _transcribe(self, clips: list[np.ndarray], width: int, lexicon: decode.Lexicon | None) -> list[str]:
-        length = max(map(len, clips))
-        batch = np.stack([np.pad(clip, ((0, length - len(clip)), (0, 0))) for clip in clips], 1)
-        heard = self.functions["listen"](batch)["log_probabilities"].numpy()
-        rows = (heard[: len(clip), row] for row, clip in enumerate(clips))
-        paths = (
-            decode.beam_search(row, width, lexicon) if width > 1 or lexicon else decode.greedy(row)
-            for row in rows
-        )
-        return [" ".join(self._alphabet.decode(path).split()) for path in paths]
+    def _transcribe(self, clips: Iterable[np.ndarray], options: Decoding) -> Iterator[str]:
+        """The text of each clip's features."""
+        width, lexicon = options.beam_width, self._lexicon(options.words)
+        for group in _batches(clips):
+            length = max(1, *map(len, group))
+            batch = np.stack([np.pad(clip, ((0, length - len(clip)), (0, 0))) for clip in group], 1)
+            heard = self.functions["listen"](batch)["log_probabilities"].numpy()
+            for row, clip in enumerate(group):
+                own = heard[: len(clip), row]
+                path = decode.beam_search(own, width, lexicon) if width > 1 or lexicon else decode.greedy(own)
+                yield " ".join(self._alphabet.decode(path).split())
 
     def generate(self, inputs: Sequence[Path], options: Decoding) -> Iterator[str]:
         if not inputs:
             raise InputError("Name the audio files, folders or CSVs to transcribe, after the run.")
         paths: list[Path] = []
-        lexicon = self._lexicon(options.words)
         for source in inputs:
             listed = {".csv", ".tsv"} & set(Path(source.name.lower()).suffixes[-2:])
             paths += [clip.audio for clip in clips([source])] if listed else files_in(source, audio.SUFFIXES)
         for path in paths:
-            if audio.seconds(path) > _LONGEST:
-                raise InputError(f"{path} lasts over {_LONGEST // 60} minutes. Cut it into shorter clips.")
-        for start in range(0, len(paths), _ROWS):
-            heard = [features.of_file(path) for path in paths[start : start + _ROWS]]
-            yield from (f"{line}\n" for line in self._transcribe(heard, options.beam_width, lexicon))
+            _require_short(path)
+        yield from (f"{line}\n" for line in self._transcribe(map(features.of_file, paths), options))
 
-    def score(self, files: Any, examples: Examples, options: Decoding) -> Scored:
-        outputs, references = ([""] * len(examples.lengths) for _ in range(2))
-        lexicon = self._lexicon(options.words)
-        for indices in fixed_batches(examples, _ROWS):
-            fields = examples.collate(indices, len(indices), examples.lengths[indices].max(axis=0))
-            heard = [fields["features"][real, row] for row, real in enumerate(fields["frames"].T)]
-            lines = self._transcribe(heard, options.beam_width, lexicon)
-            for index, line, labels in zip(indices, lines, fields["labels"].T, strict=True):
-                outputs[index], references[index] = line, self._alphabet.decode(labels[labels != PADDING])
-        return Scored(decode.error_rates(outputs, references), outputs)
+    def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
+        """Of every clip with sound and a transcript, however long. Each listed clip has an output."""
+        references: list[str] = []
+
+        def listed() -> Iterator[np.ndarray]:
+            for clip in clips(files):
+                heard = _features_if_any(clip.audio)
+                spelt = self._alphabet.decode(self._alphabet.encode(clip.transcript, clip.where))
+                references.append(" ".join(spelt.split()) if len(heard) else "")
+                yield heard
+
+        outputs = list(self._transcribe(listed(), options))
+        scored = list(itertools.compress(outputs, references))
+        return Scored(decode.error_rates(scored, list(filter(None, references))), outputs)

@@ -11,6 +11,10 @@ from mgpu.model import PADDING
 _NEVER = -1e30
 
 
+def _goes_on(time: tf.Tensor, ids: tf.Tensor, totals: tf.Tensor, ended: tf.Tensor, *_: Any) -> tf.Tensor:
+    return ~tf.reduce_all(ended)
+
+
 def search(trained: Trained, source: tf.Tensor, width: tf.Tensor) -> dict[str, tf.Tensor]:
     """For [time, rows] source ids: the [time, rows] ids with the highest log-probability per token, and that.
 
@@ -46,9 +50,7 @@ def search(trained: Trained, source: tf.Tensor, width: tf.Tensor) -> dict[str, t
         tf.repeat(encoded["start"], width, 0),
     )
     shapes = [*(tf.TensorShape([None] * x.shape.rank) for x in start[:-1]), start[-1].shape]
-    _, ids, totals, _, _ = tf.while_loop(
-        lambda *loop: ~tf.reduce_all(loop[3]), extend, start, tuple(shapes), parallel_iterations=1
-    )
+    _, ids, totals, _, _ = tf.while_loop(_goes_on, extend, start, tuple(shapes), parallel_iterations=1)
     ids = ids[:, :, 1:]
     per_token = totals / (1 + tf.reduce_sum(tf.cast(ids != END, tf.float32), 2))
     best = tf.gather(ids, tf.argmax(per_token, 1), batch_dims=1)

@@ -1,15 +1,12 @@
 """BLEU by sacrebleu, with a tokeniser that suits the reference translations."""
 
-import itertools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import regex
 
-from mgpu.data.lines import sentences
-from mgpu.models.nematus.corpus import count_pairs
+from mgpu.models.nematus.parallel import ParallelText
 from mgpu.models.nematus.words import unmarked
 
 if TYPE_CHECKING:
@@ -24,8 +21,8 @@ _CHINESE_SHARE = 0.9
 _ORDER = 4
 
 
-def references(files: Sequence[Path]) -> list[str]:
-    return [unmarked(tokens) for tokens in itertools.islice(sentences(files[1]), count_pairs(files))]
+def references(text: ParallelText) -> list[str]:
+    return [unmarked(tokens) for tokens in text.sentences(1)]
 
 
 def suitable_tokenizer(lines: Sequence[str]) -> str:

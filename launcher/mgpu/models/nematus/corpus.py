@@ -19,10 +19,6 @@ _CHUNK = 1 << 14
 """Pairs that are in memory at once."""
 
 
-def count_pairs(files: Sequence[Path]) -> int:
-    return ParallelText(files).count
-
-
 def _stored_lengths(folder: Path, split: str, side: str, text: ParallelText) -> Iterator[array]:
     """Writes a side's ids a chunk at a time, and gives each chunk's lengths."""
     rows = map(Words.read(folder, side).encode, text.sentences(SIDES.index(side)))

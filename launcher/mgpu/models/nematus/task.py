@@ -126,7 +126,8 @@ class Nematus(Task):
         return Translator(folder, trained, self.data)
 
     def signatures(self, files: Sequence[Path], options: Evaluation) -> dict[str, str]:
-        metric = bleu.metric(bleu.references(files), options.bleu_tokenizer or self.data.bleu_tokenizer)
+        references = bleu.references(ParallelText(files, self.data.columns))
+        metric = bleu.metric(references, options.bleu_tokenizer or self.data.bleu_tokenizer)
         return {"bleu": str(metric.get_signature())}
 
     def sound_in_float16(self) -> bool:

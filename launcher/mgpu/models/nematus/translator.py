@@ -10,7 +10,6 @@ import numpy as np
 import sacrebleu
 import tensorflow as tf
 
-from mgpu.data.lines import sentences
 from mgpu.data.text import END
 from mgpu.inference.arrivals import sentence_groups
 from mgpu.inference.trained import Trained
@@ -18,6 +17,7 @@ from mgpu.model import PADDING, Examples, Generator, Scored
 from mgpu.models.nematus import bleu
 from mgpu.models.nematus.beam import search
 from mgpu.models.nematus.corpus import SIDES
+from mgpu.models.nematus.parallel import ParallelText
 from mgpu.models.nematus.settings import Data, Decoding, Evaluation
 from mgpu.models.nematus.words import Words
 
@@ -42,9 +42,9 @@ class Translator(Generator):
 
     def score(self, files: Sequence[Path], examples: Examples, options: Evaluation) -> Scored:
         """Of every line, also those too long to train on."""
-        references = bleu.references(files)
-        sources = list(itertools.islice(sentences(files[0]), len(references)))
-        outputs = list(self._translate([sources], options.beam_size))
+        text = ParallelText(files, self._data.columns)
+        references = bleu.references(text)
+        outputs = list(self._translate([list(text.sentences(0))], options.beam_size))
         tokenizer = options.bleu_tokenizer or self._data.bleu_tokenizer
         scores = {
             "bleu": bleu.metric(references, tokenizer).corpus_score(outputs, None).score,
