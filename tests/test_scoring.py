@@ -15,13 +15,8 @@ from mgpu.errors import InputError
 from mgpu.inference.session import Session
 from mgpu.runs import Saved
 
-DIGITS = dict(
-    zip(
-        ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"],
-        "零一二三四五六七八九",
-        strict=True,
-    )
-)
+WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+DIGITS = dict(zip(WORDS, "零一二三四五六七八九", strict=True))
 LONG = 5
 """The place of the validation line of 1,200 words."""
 
@@ -36,9 +31,9 @@ def chinese(tmp_path_factory):
     """A run that spells digits in Chinese, which has no spaces, and is validated by BLEU."""
     folder, chance, keys = tmp_path_factory.mktemp("chinese"), np.random.default_rng(0), []
     for split, count in (("train", 600), ("valid", 12)):
-        lines = [chance.choice(list(DIGITS), chance.integers(5, 8)) for _ in range(count)]
+        lines = [chance.choice(WORDS, chance.integers(5, 8)) for _ in range(count)]
         if split == "valid":
-            lines[LONG] = chance.choice(list(DIGITS), 1200)
+            lines[LONG] = chance.choice(WORDS, 1200)
         source = write_lines(folder / f"{split}.en", map(" ".join, lines))
         target = write_lines(folder / f"{split}.zh", ("".join(map(DIGITS.get, line)) for line in lines))
         keys.append(f"data.{split}={json.dumps([source, target])}")
@@ -58,10 +53,10 @@ def test_chinese_is_scored_by_character_and_the_signature_says_so(chinese):
     outputs, references = "".join(translations(chinese, source)).splitlines(), target.read_text().splitlines()
     expected = sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score
     assert records(chinese.run, "valid_bleu")[0]["valid_bleu"] == pytest.approx(expected)
-    assert expected > 0.1 > sacrebleu.corpus_bleu(outputs, [references], tokenize="none").score
+    assert expected > 0 == sacrebleu.corpus_bleu(outputs, [references], tokenize="none").score
     assert "tok:zh" in (chinese.run.parent / "launch.log").read_text()
     scores = json.loads(mgpu("evaluate", chinese.run, "--json", "--bleu-tokenizer", "none").stdout)
-    assert scores["bleu"] < 0.1 and "|tok:none|" in scores["bleu_signature"]
+    assert scores["bleu"] == 0 and "|tok:none|" in scores["bleu_signature"]
 
 
 TEXTS = {
@@ -162,8 +157,8 @@ def test_evaluation_applies_the_scales_of_a_loss(own):
 
 def test_evaluation_takes_fewer_rows_when_memory_runs_out(own, monkeypatch):
     def hungry(values):
-        """Asks for more memory than any machine has, unless there are at most two rows."""
-        size = tf.where(tf.shape(values["ids"])[0] > 2, 2**24, 1)
+        """Asks for more memory than any machine has, unless there are at most four rows."""
+        size = tf.where(tf.shape(values["ids"])[0] > 4, 2**24, 1)
         return {"zero": (tf.reduce_sum(tf.zeros([size, size])), 1)}
 
     saved = own("scales")

@@ -19,7 +19,7 @@ from mgpu.models.nematus.beam import search
 from mgpu.models.nematus.corpus import SIDES
 from mgpu.models.nematus.parallel import ParallelText
 from mgpu.models.nematus.settings import Data, Decoding, Evaluation
-from mgpu.models.nematus.words import Words
+from mgpu.models.nematus.words import Subwords, Words
 
 _WINDOW = 2000
 """Lines that are sorted by length together."""
@@ -33,7 +33,7 @@ _FULL_STOPS = (".", "!", "?", "\N{IDEOGRAPHIC FULL STOP}")
 class Translator(Generator):
     def __init__(self, folder: Path, trained: Trained, data: Data) -> None:
         self._source, self._target = (Words.read(folder, side) for side in SIDES)
-        self._data = data
+        self._data, self._subwords = data, Subwords(folder)
         specs = {"source": tf.TensorSpec([None, None], tf.int32), "beam_size": tf.TensorSpec([], tf.int32)}
         self.functions = {"translate": trained.function(functools.partial(search, trained), **specs)}
 
@@ -70,9 +70,8 @@ class Translator(Generator):
             f"Line {number} has {len(ids):,} tokens, so it is translated a sentence at a time."
         )
         pieces: list[list[int]] = [[]]
-        for i in ids:
+        for i, token in zip(ids, self._subwords.split(tokens), strict=True):
             pieces[-1].append(i)
-            token = "".join(self._source.dictionary.decode([i]))
             if token.endswith(_FULL_STOPS) or len(pieces[-1]) == min(self._data.maxlen, _LONGEST):
                 pieces.append([])
         return [[*piece, END] for piece in pieces if piece]
