@@ -1,7 +1,9 @@
 """Using what was trained: evaluating, generating and exporting, for every model."""
 
+import errno
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +17,8 @@ from rapidfuzz.distance import Levenshtein
 from helpers import SMALL, TINY_LM, mgpu, records, sets, tensors
 from mgpu.data.prepared import prepare, splits
 from mgpu.data.text import END
-from mgpu.errors import InputError
+from mgpu.errors import DiskFull, InputError
+from mgpu.inference.outputs import new_file
 from mgpu.inference.session import Session
 from mgpu.inference.trained import LOGITS, LOSS, Trained
 from mgpu.model import PADDING
@@ -265,3 +268,11 @@ def test_musicvae_plays_what_the_folded_network_predicts(runs, tmp_path):
         assert len(paths) == 3 and all(read_midi(tmp_path / path) for path in paths)
     with pytest.raises(InputError, match="two MIDI files"):
         generated(saved, ends[0])
+
+
+def test_generated_files_never_share_a_name_and_a_failed_one_is_removed(tmp_path):
+    with new_file(tmp_path / "trio.mid") as first, new_file(tmp_path / "trio.mid") as second:
+        assert first != second
+    with pytest.raises(DiskFull, match=str(tmp_path)), new_file(tmp_path / "trio.mid"):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert sorted(tmp_path.iterdir()) == [first, second]

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from mgpu.checkpoints import WEIGHTS, tensor_path
 from mgpu.claim import claim, reserve
 from mgpu.cli.console import messages, say
 from mgpu.cluster import devices
-from mgpu.data.prepared import copy_learnt, splits
+from mgpu.data.learnt import copy_learnt
+from mgpu.data.prepared import splits
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import filling
 from mgpu.job import Device
@@ -117,10 +119,18 @@ def _as_valid(data: DataSettings, files: Any) -> Any:
         raise InputError("\n".join(explain(error, "data"))) from None
 
 
+def _with_data_keys(saved: Saved, options: Settings) -> Saved:
+    """An option that is named like a key of the data section takes that key's place."""
+    data = saved.recipe.data
+    keys = {key: value for key, value in options if key in type(data).model_fields and value is not None}
+    return replace(saved, recipe=replace(saved.recipe, data=data.model_copy(update=keys)))
+
+
 def evaluate(saved: Saved, words: Sequence[str]) -> None:
-    task, data = saved.recipe.task(), saved.recipe.data
     flag = click.Option(["--json", "as_json"], is_flag=True, help="Print the scores as JSON.")
-    options, given = _parse("evaluate", task.decoding, words, flag)
+    options, given = _parse("evaluate", saved.recipe.task().decoding, words, flag)
+    saved = _with_data_keys(saved, options)
+    task, data = saved.recipe.task(), saved.recipe.data
     files = given["files"][0] if len(given["files"]) == 1 else given["files"] or data.valid
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         files = _as_valid(data, files) if files else stack.enter_context(splits(task)).get("valid")

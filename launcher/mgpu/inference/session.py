@@ -9,8 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from mgpu.data.learnt import copy_learnt
 from mgpu.data.order import fixed_batches
-from mgpu.data.prepared import copy_learnt
 from mgpu.engine.chain import field_specs
 from mgpu.engine.feed import collate, noise_keys
 from mgpu.errors import InputError

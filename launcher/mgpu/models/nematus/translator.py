@@ -18,7 +18,7 @@ from mgpu.models.nematus import bleu
 from mgpu.models.nematus.beam import search
 from mgpu.models.nematus.corpus import SIDES
 from mgpu.models.nematus.parallel import ParallelText
-from mgpu.models.nematus.settings import Data, Decoding, Evaluation
+from mgpu.models.nematus.settings import Data, Decoding
 from mgpu.models.nematus.words import Subwords, Words
 
 _WINDOW = 2000
@@ -40,14 +40,13 @@ class Translator(Generator):
     def generate(self, inputs: Sequence[Path], options: Decoding) -> Iterator[str]:
         return (f"{line}\n" for line in self._translate(sentence_groups(inputs, _WINDOW), options.beam_size))
 
-    def score(self, files: Sequence[Path], examples: Examples, options: Evaluation) -> Scored:
+    def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
         """Of every line, also those too long to train on."""
         text = ParallelText(files, self._data.columns)
         references = bleu.references(text)
         outputs = list(self._translate([list(text.sentences(0))], options.beam_size))
-        tokenizer = options.bleu_tokenizer or self._data.bleu_tokenizer
         scores = {
-            "bleu": bleu.metric(references, tokenizer).corpus_score(outputs, None).score,
+            "bleu": bleu.metric(references, self._data.bleu_tokenizer).corpus_score(outputs, None).score,
             "chrf": sacrebleu.corpus_chrf(outputs, [references]).score,
         }
         return Scored(scores, outputs)
