@@ -5,12 +5,13 @@ results of the cell's taps, the backward loop replays them to carry the gradient
 matrix then gets its gradient from a single product over all steps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from mgpu.layers.packing import Packing
 from mgpu.layers.taps import Replay, Taps
 from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
 
@@ -95,14 +96,24 @@ class _Loop:
         self.options, self.reverse = options(), reverse
         self.length = keras.ops.shape(inputs[0])[0]
         self.transposed: dict[int, tf.Tensor] = {}
+        self.join = self._joined if self.options.whole else None
+        self._graph, self._matrices = tf.compat.v1.get_default_graph(), dict[tuple[int, ...], tf.Tensor]()
         self.span = self.options.span or self.length
         self.spans = (self.length + self.span - 1) // self.span
         with tf.__internal__.FuncGraph("discarded").as_default():
             self._discover()
 
+    def _joined(self, weights: Sequence[keras.Variable]) -> tf.Tensor:
+        key = tuple(map(id, weights))
+        if key not in self._matrices:
+            values = dict(zip(map(id, self.cell.weights), self.constants[len(self.names) :], strict=True))
+            with self._graph.as_default():
+                self._matrices[key] = tf.concat([values[one] for one in key], 1)
+        return self._matrices[key]
+
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
-        taps, inputs = Taps(), _at(self.inputs, 0)
+        taps, inputs = Taps(join=self.join), _at(self.inputs, 0)
         outputs, following = self._step(taps, inputs, self.state, self.constants)
         self.output_specs = _specs(outputs)
         if self.options.training:
@@ -115,10 +126,13 @@ class _Loop:
             self.places = list(range(len(self.state)))
             for i, x in enumerate(taps.results, len(self.state)):
                 self.places.append(i if values[i].op in read else states.get(id(x), i))
-            self.kept_specs = {i: _specs(values)[i] for i in self.places}
+            rank = 2 if self.options.whole else None
+            self.kept_packing = Packing([values[i] for i in self.places], rank)
             self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
             self.multiplied = [index for index, _, _ in products]
-            self.factor_specs = _specs([factor for _, *factors in products for factor in factors])
+            self.factor_packing = Packing([factor for _, *factors in products for factor in factors], rank)
+            sums = [wide(tf.identity(self.constants[i])) for i in self.summed]
+            self.sum_packing = Packing(sums, 1 if self.options.whole else None)
 
     def _time(self, step: tf.Tensor) -> tf.Tensor:
         return self.length - 1 - step if self.reverse else step
@@ -130,7 +144,7 @@ class _Loop:
             return self.cell.step(taps, inputs, state, dict(zip(self.names, constants, strict=False)))
 
     def _step_back(self, inputs: Tensors, kept: Tensors, d_outputs: Tensors, d_state: Tensors) -> Any:
-        state, taps = kept[: len(self.state)], Replay(kept[len(self.state) :])
+        state, taps = kept[: len(self.state)], Replay(kept[len(self.state) :], self.join)
         sources = tf.nest.map_structure(tf.identity, [inputs, state, self.constants])
         results = self._step(taps, *sources)
         gradients = tf.gradients(tf.nest.flatten(results), tf.nest.flatten(sources), [*d_outputs, *d_state])
@@ -141,7 +155,7 @@ class _Loop:
             return [tf.zeros_like(x) if d is None else d for d, x in pairs if x.dtype.is_floating]
 
         matrices = [id(x) for x in (*sources[2][: len(self.names)], *self.cell.weights)]
-        products = [(matrices.index(id(matrix)), x, dy) for matrix, x, dy in taps.products]
+        products = [(matrices.index(id(matrix)), x, dy) for matrix, x, dy in taps.factors]
         return filled(d_inputs, inputs), filled(d_state, state), d_constants, products
 
     def _run(self, first: Any, count: Any, state: Tensors, outputs: list[Any], keep: bool) -> Any:
@@ -149,13 +163,15 @@ class _Loop:
 
         def body(i: tf.Tensor, carry: Any) -> Any:
             state, outputs, kept = carry
-            taps, time = Taps(self.transposed), self._time(first + i)
+            taps, time = Taps(self.transposed, self.join), self._time(first + i)
             values, following = self._step(taps, _at(self.inputs, time), state, self.constants)
             outputs = outputs and _write(outputs, time, values)
-            values = [*state, *taps.results]
-            return list(following), outputs, kept and _write(kept, i, [values[j] for j in self.kept_specs])
+            if keep:
+                values = [*state, *taps.results]
+                kept = _write(kept, i, self.kept_packing.pack([values[j] for j in self.places]))
+            return list(following), outputs, kept
 
-        kept = _arrays(list(self.kept_specs.values()) if keep else [], self.span)
+        kept = _arrays(self.kept_packing.specs if keep else [], self.span)
         state, outputs, kept = _repeat(count, body, (state, outputs, kept), self.span)
         return state, outputs, _stack(kept)
 
@@ -189,16 +205,17 @@ class _Loop:
             (d_state, d_inputs, sums), factors = carry
             step = count - 1 - i
             time = self._time(first + step)
-            values = dict(zip(self.kept_specs, _at(kept, step), strict=True))
+            values = self.kept_packing.unpack(_at(kept, step))
             d_input, d_state, d_constants, products = self._step_back(
-                _at(self.inputs, time), [values[j] for j in self.places], _at(d_outputs, time), d_state
+                _at(self.inputs, time), values, _at(d_outputs, time), d_state
             )
-            sums = [total + wide(d_constants[index]) for total, index in zip(sums, self.summed, strict=True)]
-            factors = _write(factors, step, [factor for _, *pair in products for factor in pair])
+            parts = self.sum_packing.pack([wide(d_constants[index]) for index in self.summed])
+            sums = [total + part for total, part in zip(sums, parts, strict=True)]
+            factors = _write(factors, step, self.factor_packing.pack([x for _, *pair in products for x in pair]))
             return (d_state, _write(d_inputs, time, d_input), sums), factors
 
-        carry, factors = _repeat(count, body, (carry, _arrays(self.factor_specs, self.span)), self.span)
-        factors = _stack(factors)
+        carry, factors = _repeat(count, body, (carry, _arrays(self.factor_packing.specs, self.span)), self.span)
+        factors = self.factor_packing.unpack(_stack(factors))
         pairs = zip(self.multiplied, factors[::2], factors[1::2], strict=True)
         return carry, [_matrix_gradient(self.constants[index], x, dy) for index, x, dy in pairs]
 
@@ -211,7 +228,8 @@ class _Loop:
         upstream = tuple(map(tf.convert_to_tensor, upstream))
         d_outputs, d_state = list(upstream[: -len(self.state)]), list(upstream[-len(self.state) :])
         steps = [tf.TensorSpec(x.shape[1:], x.dtype) for x in self.inputs if x.dtype.is_floating]
-        carry = (_shaped(d_state, self.state), _arrays(steps, self.length), self._zeros(self.summed))
+        sums = self.sum_packing.pack(self._zeros(self.summed))
+        carry = (_shaped(d_state, self.state), _arrays(steps, self.length), sums)
 
         def body(i: tf.Tensor, both: Any) -> Any:
             span = self.spans - 1 - i
@@ -227,7 +245,7 @@ class _Loop:
 
         d_state, d_inputs, sums = carry
         d_constants: list[Tensors] = [[] for _ in self.constants]
-        for index, part in zip(self.summed + self.multiplied, sums + matrices, strict=True):
+        for index, part in zip(self.summed + self.multiplied, self.sum_packing.unpack(sums) + matrices, strict=True):
             d_constants[index].append(tf.cast(part, self.constants[index].dtype))
         stacked = iter(_stack(d_inputs))
         return [

@@ -1,7 +1,7 @@
 """The two operations that a recurrent cell is written in, so that the driver can store and replay them."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import keras
@@ -10,14 +10,16 @@ import tensorflow as tf
 from mgpu.layers.tracing import kernel, options, times_transposed
 
 Matrix: TypeAlias = keras.Variable | tf.Tensor
+Join: TypeAlias = Callable[[Sequence[keras.Variable]], tf.Tensor]
+"""Gives these weights side by side, as one matrix that was made before the loop."""
 
 
 class Taps:
     """Runs a step, noting the result of each operation in `results`."""
 
-    def __init__(self, transposed: dict[int, tf.Tensor] | None = None) -> None:
+    def __init__(self, transposed: dict[int, tf.Tensor] | None = None, join: Join | None = None) -> None:
         """`transposed` has copies to use in place of some weights, by their `id`."""
-        self._transposed = transposed or {}
+        self._transposed, self._join = transposed or {}, join
         self.results: list[tf.Tensor] = []
 
     def product(self, x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
@@ -33,6 +35,15 @@ class Taps:
         self.results.append(y)
         return y
 
+    def products(self, x: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
+        """`x` times each of several weights. Where kernels count, that is one product."""
+        if not self._join:
+            return [self.product(x, weight) for weight in weights]
+        joined = tf.matmul(x, tf.cast(self._join(weights), x.dtype))
+        parts = tf.split(joined, [weight.shape[1] for weight in weights], 1)
+        self.results += parts
+        return parts
+
     def pointwise(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Runs a module-level function of tensors (nested, or None) as one fused kernel."""
         y = kernel(function)(*arguments)
@@ -43,21 +54,32 @@ class Taps:
 class Replay(Taps):
     """Runs a step again from its stored results. Only gradients cost anything."""
 
-    def __init__(self, results: Iterable[tf.Tensor]) -> None:
-        self._stored = iter(results)
-        self.products: list[tuple[Matrix, tf.Tensor, tf.Tensor]] = []
+    def __init__(self, results: Iterable[tf.Tensor], join: Join | None) -> None:
+        self._stored, self._join = iter(results), join
+        self.factors: list[tuple[Matrix, tf.Tensor, tf.Tensor]] = []
         """After differentiation: each product's matrix, input and output gradient."""
 
     def product(self, x: tf.Tensor, matrix: Matrix) -> tf.Tensor:
         y, value = next(self._stored), tf.cast(matrix, x.dtype)
 
         def gradient(dy: tf.Tensor) -> tf.Tensor:
-            self.products.append((matrix, x, dy))
+            self.factors.append((matrix, x, dy))
             if value.shape.rank == 2:
                 return times_transposed(dy, value)
             return tf.matmul(dy[:, None], value, transpose_b=True)[:, 0]
 
         return tf.custom_gradient(lambda _: (y, gradient))(x)
+
+    def products(self, x: tf.Tensor, weights: Sequence[keras.Variable]) -> list[tf.Tensor]:
+        if not self._join:
+            return super().products(x, weights)
+        parts, matrix = [next(self._stored) for _ in weights], tf.cast(self._join(weights), x.dtype)
+
+        def gradient(*d_parts: tf.Tensor) -> tf.Tensor:
+            self.factors += [(weight, x, dy) for weight, dy in zip(weights, d_parts, strict=True)]
+            return times_transposed(tf.concat(d_parts, 1), matrix)
+
+        return tf.custom_gradient(lambda _: (parts, gradient))(x)
 
     def pointwise(self, function: Callable[..., Any], *arguments: Any) -> Any:
         y = tf.nest.map_structure(lambda _: next(self._stored), kernel(function)(*arguments))

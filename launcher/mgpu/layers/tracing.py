@@ -22,6 +22,8 @@ class Options:
     transpose: bool = False
     """A recurrence in training transposes its matrices before its loop. On CPU that makes each forward
     product a quarter faster, which repays the copy after about eight steps."""
+    whole: bool = False
+    """XLA compiles each recurrence whole, so the number of kernels in a time step is what counts."""
 
 
 _options: ContextVar[Options] = ContextVar("options")

@@ -6,9 +6,10 @@ import keras
 import tensorflow as tf
 
 from mgpu.layers.dropout import drop, keep_mask
+from mgpu.layers.normalisation import all_normalised, normalised
 from mgpu.layers.recurrence import Cell, Context, Tensors
 from mgpu.layers.taps import Taps
-from mgpu.layers.tracing import times, wide
+from mgpu.layers.tracing import options, times, wide
 from mgpu.models.nematus.settings import Model
 
 Term = tuple[tf.Tensor, tf.Tensor, tf.Tensor | None, tf.Tensor | None]
@@ -96,6 +97,14 @@ class Projection(keras.Layer):
         return finish(self.term(self.over_time(x, masks)))
 
 
+def _terms(projections: list[Projection], taps: Taps, x: tf.Tensor, masks: Context) -> list[Term]:
+    """Projections of one tensor share a product, unless each drops other features of it."""
+    if any(p.name in masks for p in projections):
+        return [p.in_step(taps, x, masks) for p in projections]
+    products = taps.products(x, [p.kernel for p in projections])
+    return [p.term(product) for p, product in zip(projections, products, strict=True)]
+
+
 def dropout_masks(projections: list[Projection], noise: tf.Tensor, training: bool) -> Context:
     dropping = [p for p in projections if training and p.rate]
     return {p.name: keep_mask(noise, p.name, p.kernel.shape[0], p.rate) for p in dropping}
@@ -104,15 +113,19 @@ def dropout_masks(projections: list[Projection], noise: tf.Tensor, training: boo
 def finish(term: Term) -> tf.Tensor:
     product, bias, gain, offset = term
     x = wide(product) + bias
-    if gain is None:
-        return x
-    x -= tf.reduce_mean(x, -1, keepdims=True)
-    return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 1e-5) * gain + offset
+    return x if gain is None else normalised(x, gain, offset)
+
+
+def _finish_all(terms: list[Term]) -> Tensors:
+    products, biases, gains, offsets = map(list, zip(*terms, strict=True))
+    if gains[0] is None or not options().whole:
+        return [finish(term) for term in terms]
+    return all_normalised([wide(product) for product in products], biases, gains, offsets)
 
 
 def _gru(h: tf.Tensor, from_state: list[Term], from_input: list[Term]) -> tf.Tensor:
-    gates, proposal = map(finish, from_state)
-    extra_gates, extra_proposal = map(finish, from_input) if from_input else (0.0, 0.0)
+    gates, proposal, *extra = _finish_all([*from_state, *from_input])
+    extra_gates, extra_proposal = extra or (0.0, 0.0)
     reset, update = tf.split(tf.sigmoid(gates + extra_gates), 2, axis=-1)
     proposal = tf.tanh(reset * proposal + extra_proposal)
     return tf.cast(update * wide(h) + (1 - update) * proposal, h.dtype)
@@ -151,7 +164,7 @@ class Transition(Cell):
         return [*(p.over_time(sequences[0], context) for p in self.embedded), *sequences[1:]]
 
     def gru(self, taps: Taps, index: int, h: tf.Tensor, from_input: list[Term], masks: Context) -> tf.Tensor:
-        return taps.pointwise(_gru, h, [p.in_step(taps, h, masks) for p in self.recurrent[index]], from_input)
+        return taps.pointwise(_gru, h, _terms(self.recurrent[index], taps, h, masks), from_input)
 
     def first_gru(self, taps: Taps, inputs: Tensors, h: tf.Tensor, masks: Context) -> tf.Tensor:
         return self.gru(taps, 0, h, [p.term(x) for p, x in zip(self.embedded, inputs, strict=False)], masks)
@@ -191,7 +204,7 @@ class DecoderCell(Transition):
         scores = taps.pointwise(_scores, context["keys"], query, self.v.value)
         weights = tf.nn.softmax(tf.where(context["mask"], scores, scores.dtype.min))
         attended = taps.product(tf.cast(weights, h.dtype), context["values"])
-        h = self.gru(taps, 1, h, [p.in_step(taps, attended, context) for p in self.attended], context)
+        h = self.gru(taps, 1, h, _terms(self.attended, taps, attended, context), context)
         for index in range(2, len(self.recurrent)):
             h = self.gru(taps, index, h, [], context)
         return [h, attended], [h]
