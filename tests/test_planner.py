@@ -35,9 +35,9 @@ def test_a_users_own_instance_and_absent_gpus(tmp_path):
     (tmp_path / "lab.yaml").write_text(
         "{gpus: 3, gpu: X, memory: 8G, tflops: [9, null, null], memory_gbps: 400, link_gbps: 8}"
     )
-    for devices in (["--instance", tmp_path / "lab.yaml"], ["--gpus", 3, "--memory", "6.5GiB"]):
-        plan = json.loads(mgpu("plan", *devices, "--json", *WMT17).stdout)
-        assert (len(plan["peak_bytes"]), plan["memory_limit"], plan["extrapolated"]) == (3, 6.5 * GIB, True)
+    for devices in (["--instance", tmp_path / "lab.yaml"], ["--gpus", 3, "--memory", "5.25GiB"]):
+        plan = json.loads(mgpu("plan", *devices, "--layout", "data=3", "--json", *WMT17).stdout)
+        assert (len(plan["peak_bytes"]), plan["memory_limit"], plan["extrapolated"]) == (3, 5.25 * GIB, True)
     assert "Did you mean p4d.24xlarge?" in mgpu("plan", "--instance", "p4.24xlarge", *WMT17, status=2).stderr
 
 
