@@ -47,7 +47,7 @@ def work(stage: str, overrides: list[str]) -> None:
         longest(examples)
         list(itertools.islice(training_batches(examples, BATCH, 0, 0), 20))
         return
-    feed = Feed(Splitter(Layout(data=8), BATCH, longest(examples), False, True), 0, 1)
+    feed = Feed(Splitter(Layout(data=8), BATCH, longest(examples), False), 0, 1)
     steps = steps_per_epoch(examples, BATCH)
     done = steps - 1 if "resuming" in stage else 0
     for step, indices in zip(

@@ -1,7 +1,13 @@
+import itertools
 import os
 from pathlib import Path
+from typing import get_args
 
 import pytest
+
+from mgpu.plan.cache import rates_path
+from mgpu.plan.profile import Rates
+from mgpu.recipe.settings import Precision
 
 pytest.register_assert_rewrite("helpers", "worlds")
 
@@ -19,7 +25,25 @@ def environment(tmp_path_factory):
         patch.setenv("MGPU_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        _fix_rates()
         yield
+
+
+def _fix_rates():
+    """The planner would otherwise time this machine, and tests would meet other layouts on other machines."""
+    rates = Rates(
+        calls=3.2e-5,
+        operations=6.4e-7,
+        kernels=9.4e-6,
+        flops=4.1e-12,
+        matrix_elements=2.1e-10,
+        kernel_elements=3e-10,
+        bytes=2.3e-11,
+        transfers=4e-4,
+        transfer_bytes=5.7e-11,
+    )
+    for cores, precision in itertools.product(range(1, os.cpu_count() + 1), get_args(Precision)):
+        rates_path(cores, precision).write_text(rates.model_dump_json())
 
 
 @pytest.fixture(scope="session")

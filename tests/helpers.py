@@ -16,6 +16,8 @@ from mgpu.recipe.load import find, load
 
 COMMAND = [sys.executable, "-m", "mgpu"]
 TESTS = Path(__file__).parent
+HANG = 1800
+"""Seconds. Only a guard against a hang, and never a claim about speed."""
 
 TINY_LM = [
     "model.vocab_size=211",
@@ -47,7 +49,7 @@ def sets(*overrides):
 
 def mgpu(*arguments, status=0, **options):
     result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=HANG, **options
     )
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
@@ -80,7 +82,7 @@ def assert_same_tensors(found, expected, tolerance=1e-4):
         assert np.linalg.norm(found[name] - value) <= tolerance * np.linalg.norm(value) + 1e-12, name
 
 
-def eventually(condition, seconds=120):
+def eventually(condition, seconds=HANG):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"

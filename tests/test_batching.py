@@ -8,8 +8,10 @@ from mgpu.data import order as ordering
 from mgpu.data.order import scramble, steps_per_epoch, training_batches
 from mgpu.engine.feed import Feed
 from mgpu.engine.layout import Layout
+from mgpu.engine.padding import MOST_SHAPES, padded_lengths
 from mgpu.engine.rate import learning_rate
 from mgpu.engine.split import Splitter, bucket, chunk_size
+from mgpu.engine.validation import ValidationFeed
 from mgpu.recipe.settings import Train
 
 
@@ -69,7 +71,7 @@ def test_the_hash_behind_the_order_is_splitmix64():
 def test_any_split_has_every_example_once_and_nothing_larger_than_planned(seed):
     chance = np.random.default_rng(seed)
     data, stages, micros, batch_size = (int(chance.integers(1, high)) for high in (6, 3, 7, 100))
-    splitter = Splitter(Layout(data, stages, 1, micros), batch_size, (51, 51), False, whole_blocks=seed % 2)
+    splitter = Splitter(Layout(data, stages, 1, micros), batch_size, (51, 51), False)
     lengths = chance.integers(1, chance.integers(2, 53), (chance.integers(1, batch_size + 1), 2))
     split = splitter.split(lengths)
     assert len(split) == micros if stages > 1 else 1 <= len(split) <= micros
@@ -81,9 +83,7 @@ def test_any_split_has_every_example_once_and_nothing_larger_than_planned(seed):
         list(np.concatenate(even)) == list(range(len(lengths))) and max(map(len, even)) <= splitter.worst_rows
     )
     for part in parts:
-        assert (
-            bucket(len(part)) * splitter.padded(lengths[part]).max(axis=0) <= splitter.worst_rows * 51
-        ).all()
+        assert (bucket(len(part)) * lengths[part].max(axis=0) <= splitter.worst_rows * 51).all()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -114,7 +114,8 @@ def test_the_ranks_are_fed_every_token_of_an_epoch_once_under_any_layout(seed):
         return {"tokens": np.pad(tokens[: lengths[1], indices], padding, constant_values=-1)}
 
     data.collate, layout = collate, Layout(copies * vocab, stages, vocab, micros)
-    splitter = Splitter(layout, batch_size, (51, 51), bool(chance.integers(2)), bool(chance.integers(2)))
+    shapes = (*padded_lengths(data, batch_size), (51, 51)) if chance.integers(2) else ()
+    splitter = Splitter(layout, batch_size, (51, 51), bool(chance.integers(2)), shapes)
     steps, fed = steps_per_epoch(data, batch_size), []
     for step, indices in enumerate(itertools.islice(training_batches(data, batch_size, seed, 0), steps), 1):
         for rank in layout.holders((stages - 1,), None):
@@ -127,14 +128,48 @@ def test_the_ranks_are_fed_every_token_of_an_epoch_once_under_any_layout(seed):
 
 def test_the_split_is_by_cost_not_by_count():
     lengths = np.array([[50, 50]] * 8 + [[5, 5]] * 56)
-    (parts,) = Splitter(Layout(data=2), 64, (50, 50), False, False).split(lengths)
+    (parts,) = Splitter(Layout(data=2), 64, (50, 50), False).split(lengths)
     assert [len(part) for part in parts] == [8, 56]
 
 
+def test_static_shapes_follow_the_data_and_hold_any_batch():
+    data = examples(4000, 20)
+    data.lengths = np.repeat([[5, 7], [20, 18], [33, 40]], [2400, 1200, 400], axis=0)
+    assert padded_lengths(data, 1) == ((5, 7), (20, 18), (33, 40))
+    data = examples(4000, 20)
+    data.lengths[-1] = (90, 3)
+    shapes = padded_lengths(data, 10)
+    assert len(shapes) == MOST_SHAPES and shapes[-1] == (90, 51)
+    splitter = Splitter(Layout(), 10, (90, 51), False, shapes)
+    for batch in take(training_batches(data, 10, 7, 0), 400):
+        assert (data.lengths[batch] <= splitter.padded(data.lengths[batch])).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_validation_has_every_example_once_and_no_batch_larger_than_training(seed):
+    chance = np.random.default_rng(seed)
+    data, layout = examples(90, 1), Layout(int(chance.integers(1, 4)), 1, 1, int(chance.integers(1, 3)))
+    data.lengths[:3] = (390, 60), (52, 9), (20, 200)
+
+    def collate(indices, rows, lengths):
+        assert (data.lengths[indices] <= lengths).all()
+        return {
+            "ids": np.pad(indices, (0, rows - len(indices)), constant_values=-1),
+            "lengths": np.array(lengths),
+        }
+
+    data.collate, splitter = collate, Splitter(layout, 48, (51, 51), False, ((51, 51),) * (seed % 2))
+    feeds = [
+        ValidationFeed(data, Feed(splitter, rank, 0), parts=1 + seed % 3) for rank in range(layout.ranks)
+    ]
+    fed = [micro[0] for feed in feeds for batch in feed.batches() for micro in batch.micros]
+    assert sorted(i for fields in fed for i in fields["ids"] if i >= 0) == list(range(90))
+    for fields in fed:
+        rows = max((fields["ids"] >= 0).sum(), 1)
+        assert (rows * fields["lengths"] <= splitter.worst_rows * 51).all()
+
+
 def test_shapes_are_few_and_waste_little():
-    lengths = np.random.default_rng(0).integers(1, [52, 400], (2000, 2))
-    padded = Splitter(Layout(), 8, (51, 399), False, whole_blocks=True).padded(lengths)
-    assert len(np.unique(padded, axis=0)) == 8 and (lengths <= padded).all() and (padded <= (51, 399)).all()
     assert len({bucket(n) for n in range(1, 257)}) <= 40
     assert all(n <= bucket(n) <= 1.125 * n + 1 for n in range(1, 5000))
     assert all(0 < chunk_size(n, 1000) <= 1000 for n in range(5000))

@@ -93,12 +93,14 @@ SAMPLE = {
         *((model, "stages=1 xla=blocks") for model in SMALL),
         ("deepspeech", "stages=2 microbatches=2 split=rows recompute=time xla=none"),
         ("chatbot_rnn", "stages=2 microbatches=3 split=time"),
+        ("chatbot_rnn", "stages=2 microbatches=3 split=time xla=blocks"),
     ],
     3: [("nematus", "stages=1 vocab=3 xla=none"), ("lstm_lm", "stages=3 microbatches=4 split=rows")],
     4: [
         ("nematus", "stages=2 vocab=2 microbatches=2 recompute=block xla=none"),
         ("lstm_lm", "stages=1 vocab=2"),
         ("transformer", "stages=2 vocab=2 microbatches=2 xla=none"),
+        ("lstm_lm", "stages=2 vocab=2 microbatches=2 split=rows loss_chunk=16 xla=blocks"),
     ],
 }
 ALL_AXES = "stages=2 vocab=2 microbatches=2"

@@ -44,8 +44,9 @@ def setting(kind):
     words, noise = normal(TIME, ROWS, 4), tf.constant([5, 6, 7], tf.int64)
     if kind == "lstm":
         return Lstm("lstm", 4, 6), [words], [normal(ROWS, 6), normal(ROWS, 6) / 2], {}
+    *plain, kind = kind.split()  # Without dropout, gates and proposal share a product.
     cell = (EncoderCell if kind == "encoder" else DecoderCell)(kind, DEEP)
-    context = dropout_masks(cell.projections(), noise, training=True)
+    context = dropout_masks(cell.projections(), noise, training=not plain)
     if kind == "encoder":
         return cell, [words, tf.range(TIME)[:, None] < [5, 2, 4]], [normal(ROWS, 6)], context
     attended = {"keys": normal(ROWS, SOURCE, 12), "values": normal(ROWS, SOURCE, 12) ** 3}
@@ -72,6 +73,10 @@ def unrolled(cell, sequences, state, context, reverse):
         ("encoder", Options(fuse=False), True),
         ("decoder", Options(), False),
         ("decoder", Options(fuse=False, span=3), False),
+        ("lstm", Options(fuse=False, whole=True), False),
+        ("plain encoder", Options(fuse=False, whole=True), True),
+        ("plain decoder", Options(fuse=False, whole=True, span=3), False),
+        ("decoder", Options(fuse=False, whole=True), False),
     ],
 )
 def test_recurrence_matches_an_unrolled_loop(kind, options, reverse):
@@ -124,7 +129,7 @@ def test_nesterov_momentum_is_that_of_keras():
     ours, state = tf.constant([1.0, 2.0]), {"momentum": tf.Variable([0.0, 0.0])}
     for gradient in tf.constant([[1.0, -2.0], [0.5, 3.0], [0.0, 1.0]]):
         optimizer.apply([gradient], [theirs])
-        ours = _update(ours, gradient, state, 1.0, 0.1)
+        ours = _update(ours, gradient, state, tf.constant([1.0, 0.1, 1.0]))
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 

@@ -17,9 +17,10 @@ from mgpu.engine.optimizer import Optimizer
 from mgpu.engine.split import Splitter
 from mgpu.engine.store import Store
 from mgpu.recipe.load import find, load
+from mgpu.recipe.settings import Train
 from mgpu.tensor_files import TensorFile, fill
 
-ALONE = SimpleNamespace(all_gather=lambda *_: None, finish=lambda: None)
+ALONE = SimpleNamespace(size=1, connect=lambda _: None, all_gather=lambda *_: None, finish=lambda: None)
 """Saving and loading touch only a rank's own part, so the ranks can take turns in one process."""
 
 
@@ -43,7 +44,8 @@ def random_plan(chance, chain):
     vocab = int(chance.choice([n for n in range(1, data + 1) if data % n == 0]))
     layout = Layout(data, stages, vocab, int(chance.integers(1, 4)), bool(chance.integers(2)))
     places = np.sort(chance.integers(stages, size=len(chain.links))).tolist()
-    return Plan.model_construct(layout=layout, stage_of={link.name: places.pop(0) for link in chain.links})
+    stage_of = {link.name: places.pop(0) for link in chain.links}
+    return Plan.model_construct(layout=layout, stage_of=stage_of, xla="none", piece=1024)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -55,10 +57,10 @@ def test_any_layout_reads_what_any_other_wrote(seed, tmp_path):
     for step, precision in enumerate(["float32", str(chance.choice(["float32", "bfloat16"])), "float32"], 1):
         chain = Chain(task, prepare(task).folder, precision)
         plan = random_plan(chance, chain)
-        splitter, ranks = Splitter(plan.layout, batch, (4,), False, False), []
+        splitter, ranks = Splitter(plan.layout, batch, (4,), False), []
         for rank in range(plan.layout.ranks):
             store, carry = Store(chain, plan, rank), Carry(chain, plan, splitter, rank)
-            sharded = Optimizer(rule, store, ALONE, fuse=False, piece=1024)
+            sharded = Optimizer(Train(optimizer=rule), store, ALONE, plan)
             ranks.append(dict.fromkeys(sharded.kinds, sharded) | {CARRIED: carry})
         shapes = dict.fromkeys(sharded.kinds, store.shapes) | {CARRIED: carry.shapes}
         for kind in () if truth else shapes:

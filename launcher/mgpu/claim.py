@@ -2,12 +2,17 @@
 
 import os
 import platform
+from importlib import metadata
+from pathlib import Path
 
 import psutil
 
 from mgpu.errors import InputError
+from mgpu.files import cache_path
 from mgpu.job import Device
 from mgpu.units import MIB
+
+_PROGRAMS = "MGPU_PROGRAMS"
 
 
 def fast_kernels() -> dict[str, str]:
@@ -20,6 +25,39 @@ def fast_kernels() -> dict[str, str]:
     return {name: os.environ.get(name, "1")} if platform.machine() == "x86_64" else {}
 
 
+def program_folder() -> Path | None:
+    """Where XLA keeps this process's compiled programs, if it keeps them."""
+    return Path(folder) if (folder := os.environ.get(_PROGRAMS)) else None
+
+
+def _compiler_settings(device: Device) -> dict[str, str]:
+    """XLA's flags for a GPU. The user's own come last, and so win."""
+    own = {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "TF_XLA_FLAGS")}
+    compiler = _installed_compiler()
+    # Left alone, TensorFlow prefers the system's ptxas, and that of CUDA 13 cannot compile for a V100.
+    flags = _flag("xla_gpu_cuda_data_dir", compiler.locate_file("nvidia/cuda_nvcc")) if compiler else ""
+    # TensorFlow finds a program by its content alone, so all else that shapes the code names the folder.
+    versions = metadata.version("tensorflow"), compiler and compiler.version
+    folder = cache_path("programs", device.kind, versions, own)
+    folder.mkdir(exist_ok=True)
+    return {
+        "XLA_FLAGS": f"{flags} {own['XLA_FLAGS']}",
+        "TF_XLA_FLAGS": f"{_flag('tf_xla_persistent_cache_directory', folder)} "
+        f"--tf_xla_persistent_cache_device_types=GPU {own['TF_XLA_FLAGS']}",
+        _PROGRAMS: str(folder),
+    }
+
+
+def _installed_compiler() -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name="nvidia-cuda-nvcc-cu12")), None)
+
+
+def _flag(name: str, path: object) -> str:
+    """XLA splits its flags at spaces, except between double quotes, where a backslash escapes."""
+    text = str(path).replace("\\", "\\\\").replace('"', '\\"')
+    return f'--{name}="{text}"'
+
+
 def environment(device: Device) -> dict[str, str]:
     """What TensorFlow, CUDA and the BLAS libraries read once, as they load."""
     settings = fast_kernels() | {
@@ -28,7 +66,9 @@ def environment(device: Device) -> dict[str, str]:
         "OMP_NUM_THREADS": str(device.threads),
         "OPENBLAS_NUM_THREADS": str(device.threads),
     }
-    if not device.gpu:  # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
+    if device.gpu:
+        settings |= _compiler_settings(device)
+    else:  # The GPU's allocator, which on CPU too enforces a limit and reports its peak.
         settings["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
         settings["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(device.memory // MIB)
     return settings

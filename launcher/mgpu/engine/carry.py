@@ -7,16 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.engine.chain import Chain
-from mgpu.engine.feed import Batch
 from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Reader
 from mgpu.engine.passes import States
 from mgpu.engine.split import Splitter
-
-
-def starting(batch: Batch, before: dict[int, States]) -> dict[int, States]:
-    """A copy for the executor to change, so that a step that fails leaves the state as it was."""
-    return {micro: dict(states) for micro, states in before.items() if batch.continues}
 
 
 class Carry:

@@ -6,7 +6,7 @@ forward pass without being written for it, and what it stores in between is know
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -20,6 +20,8 @@ from mgpu.model import Block
 from mgpu.recipe.settings import Recompute
 
 Tensors = list[tf.Tensor]
+
+SHAPE_OPERATIONS = ("Shape", "ShapeN", "Size")
 
 
 @dataclass(frozen=True)
@@ -43,26 +45,23 @@ class Trace:
 
     def parts(self, recompute: Recompute) -> tuple[Part, Part, Part]:
         given = {x.op for x in self.inputs + self.d_outputs}
-        # Anything else depends only on weights and constants, and is cheaper to redo than to store.
-        varying = descendants(self.graph, given)
+        # Anything else depends only on weights, constants and shapes, and is cheaper to redo than to store.
+        varying = descendants(self.graph, given, SHAPE_OPERATIONS)
         results = [self.outputs, self.d_inputs, [d for d in self.d_weights if d is not None]]
         needed = ancestors([x for tensors in results for x in tensors])
         done, stages, feeds = set(given), [], []
         for index, tensors in enumerate(results):
-            ops = (ancestors(tensors, done) & varying) - done
+            ops = ancestors(tensors, done)
             forgotten = index == 0 and recompute == "block"
             for op in [] if forgotten else self.graph.get_operations():
-                late = op in needed and op in varying and op not in done
-                if (
-                    late
-                    and _runs_early(op)
-                    and all(x.op in ops or x.op in done or x.op not in varying for x in op.inputs)
-                ):
-                    ops.add(op)
+                if op in needed and op in varying and op not in done and _runs_early(op):
+                    missing = ancestors(op.inputs, done | ops)
+                    if not missing & varying:
+                        ops |= {op, *missing}
             feeds.append(
                 _unique(x for x in [*(x for op in ops for x in op.inputs), *tensors] if x.op in done)
             )
-            stages.append(set() if forgotten else ops)
+            stages.append(set() if forgotten else ops & varying)
             done |= stages[-1]
         forward, backward, weights = (
             Part(
@@ -107,10 +106,12 @@ class Trace:
         return results
 
 
-def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: bool = False) -> Trace:
-    """`sliced`: the block will run on short ranges of time."""
+def trace(
+    chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: bool = False, whole: bool = False
+) -> Trace:
+    """`sliced`: the block will run on short ranges of time. `whole`: XLA will compile each pass."""
     span = RECOMPUTE_SPAN if recompute == "time" else 0
-    options = Options(fuse=fuse, span=span, transpose=fuse and not sliced)
+    options = Options(fuse=fuse, span=span, transpose=fuse and not sliced, whole=whole)
     variables = block.layer.weights
     groups = [
         [tf.TensorSpec(weight.shape, chain.storage_dtype(weight)) for weight in variables],
@@ -144,10 +145,11 @@ def trace(chain: Chain, block: Block, recompute: Recompute, fuse: bool, sliced: 
     return Trace(tf.compat.v1.wrap_function(both_ways, tf.nest.flatten(groups)).graph, *found)
 
 
-def descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:
+def descendants(graph: tf.Graph, ops: set[tf.Operation], ends: Sequence[str] = ()) -> set[tf.Operation]:
+    """These operations and all that depend on them, but not by way of an operation of a type in `ends`."""
     found = set(ops)
     for op in graph.get_operations():
-        if any(x.op in found for x in op.inputs):
+        if any(x.op in found and x.op.type not in ends for x in op.inputs):
             found.add(op)
     return found
 
@@ -155,7 +157,7 @@ def descendants(graph: tf.Graph, ops: set[tf.Operation]) -> set[tf.Operation]:
 def _runs_early(op: tf.Operation) -> bool:
     """So that a later pass is handed a shape instead of a tensor, and a tensor instead of a list."""
     unlisting = op.type in ("Identity", "TensorListStack") and op.inputs[0].dtype == tf.variant
-    return unlisting or op.type in ("Shape", "ShapeN", "Size")
+    return unlisting or op.type in SHAPE_OPERATIONS
 
 
 def _unique(tensors: Iterable[tf.Tensor]) -> Tensors:

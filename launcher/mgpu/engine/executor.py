@@ -1,22 +1,39 @@
 """Runs a rank's program over a batch. One device is the layout with one stage and one copy."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypedDict
 
 import numpy as np
+import tensorflow as tf
 
 from mgpu.comm.world import Named, World
-from mgpu.engine import schedule
+from mgpu.engine import schedule, transfers
 from mgpu.engine.chain import Chain
 from mgpu.engine.feed import Batch
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
 from mgpu.engine.loss import LossPasses, likeliest
-from mgpu.engine.passes import BlockPasses, Passes, States, TotalPasses, Work
+from mgpu.engine.passes import BlockPasses, Indices, Passes, States, TotalPasses, Work, total_of
+from mgpu.engine.recording import on_host
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
-from mgpu.model import Block, Link, Lookup, Total
+from mgpu.model import NOISE, Block, Fields, Link, Lookup, Total
+
+
+class Inputs(TypedDict):
+    """All that differs from one step to the next, as nested arrays and tensors."""
+
+    fields: list[Fields]
+    indices: list[dict[str, Indices]]
+    """Both lists have an entry for each micro-batch."""
+    states: dict[int, States]
+    """Where each set of rows starts."""
+    seed: list[Any]
+    """Empty if no gradient is taken."""
 
 
 class Executor:
@@ -29,6 +46,8 @@ class Executor:
         )
         links = [link for link in chain.links if plan.stage_of[link.name] == self._stage]
         self._passes = {link.name: self._make(link) for link in links}
+        self._blocks = [link for link in links if isinstance(link, Block)]
+        self._read = {name for block in self._blocks for name in block.reads if name in chain.fields}
         loss = self._passes.get(chain.loss.name)
         self._loss = loss if isinstance(loss, LossPasses) else None
         self._last_reader = {name: link.name for link in chain.links for name in link.reads}
@@ -36,6 +55,9 @@ class Executor:
         trained = [b for b in store.buckets if any(slot.weight.trainable for slot in b.slots)]
         self._local = [b for b in trained if all(user in self._passes for user in b.users)]
         self._tied = [b for b in trained if b not in self._local]
+        self._arriving: dict[int, Future[Named]] = {}
+        self._no_loss = Staged(lambda: tf.zeros([], tf.float64))
+        self._initial_states = functools.lru_cache(1)(self._make_initial_states)
 
     def _make(self, link: Link) -> Passes:
         if isinstance(link, Block):
@@ -46,48 +68,64 @@ class Executor:
             return TotalPasses(link)
         return LossPasses(link, self._chain.dtype, self._store, self._plan, self._world)
 
-    def run(self, batch: Batch, seed: float | None, states: dict[int, States] | None = None) -> float:
-        """Returns this rank's share of the summed loss.
+    def _make_initial_states(self, rows: int) -> States:
+        carrying = [block for block in self._blocks if block.carries_state]
+        return {block.name: list(block.layer.initial_state(rows)) for block in carrying}
 
-        With a `seed`, the gradient of `seed` times that sum ends in the store, summed into each own part.
-        `states` has where each set of rows starts, by micro-batch, and gets where they end.
+    def inputs(self, batch: Batch, seed: float | None, states: dict[int, States]) -> Inputs:
+        """Rows start from `states` if the batch continues the one before."""
+        own = [micro[self._world.rank % self._plan.layout.vocab] for micro in batch.micros]
+        row_sets = own[:1] if self._plan.along_time else own
+        if not (batch.continues and states):
+            states = {index: self._initial_states(len(x[NOISE])) for index, x in enumerate(row_sets)}
+        return {
+            "fields": [{name: fields[name] for name in self._read} for fields in own],
+            "indices": [
+                {name: link.prepare(micro, fields, batch.keep_padding) for name, link in self._passes.items()}
+                for micro, fields in zip(batch.micros, own, strict=True)
+            ],
+            "states": states,
+            "seed": [] if seed is None else [np.array(seed, np.float32)],
+        }
+
+    def run(self, batch: Batch, seed: float | None) -> float:
+        """`queue`, for a batch that stands alone. Returns this rank's share of the summed loss."""
+        return float(self.queue(self.inputs(batch, seed, {}))[0])
+
+    def queue(self, inputs: Inputs) -> tuple[tf.Tensor, dict[int, States]]:
+        """Returns this rank's share of the summed loss, and the states where each set of rows ends.
+
+        With a seed, the gradient of the seed times that sum ends in the store, summed into each own part.
         """
-        plan, world = self._plan, self._world
-        program = schedule.programs(tuple(plan.costs), len(batch.micros), plan.along_time)[self._stage]
-        states = {} if states is None else states
+        plan, seed = self._plan, next(iter(inputs["seed"]), None)
+        program = schedule.programs(tuple(plan.costs), len(inputs["fields"]), plan.along_time)[self._stage]
+        states = {rows: dict(start) for rows, start in inputs["states"].items()}
         d_states: dict[int, States] = defaultdict(dict)
-        works = [
-            Work(
-                micro,
-                micro[world.rank % plan.layout.vocab],
-                seed,
-                states.setdefault(rows := 0 if plan.along_time else index, {}),
-                d_states[rows],
-                batch.largest,
-            )
-            for index, micro in enumerate(batch.micros)
-        ]
-        arriving: dict[int, Future[Named]] = {}
+        works = []
+        for micro, (fields, indices) in enumerate(zip(inputs["fields"], inputs["indices"], strict=True)):
+            rows = 0 if plan.along_time else micro
+            works.append(Work(fields, indices, seed, states[rows], d_states[rows]))
+        expected: set[int] = set()
         left = Counter(dict.fromkeys(self._passes, len(works)))
         for action, micro, towards in program if seed is not None else schedule.forward_only(program):
             work = works[micro]
             if action == "receive":
-                arriving[micro] = world.receive(world.rank - towards * plan.layout.stride)
+                on_host(functools.partial(self._receive, micro, towards))
+                expected.add(micro)
             elif action == "send":
-                world.send(world.rank + towards * plan.layout.stride, self._leaving(work, towards))
+                self._send(work, towards)
             else:
-                if micro in arriving:
-                    (work.values if action == "forward" else work.gradients).update(
-                        world.wait(arriving.pop(micro), "idle")
-                    )
+                if micro in expected:
+                    expected.remove(micro)
+                    self._take_arrival(work, micro, action == "forward")
                 if action == "forward":
                     self._forward(work)
                 else:
                     self._backward(work, action.split("+"), left)
         for bucket in self._tied if seed is not None else []:
-            world.reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients)
-        world.finish()
-        return sum(float(loss) for work in works for loss in work.losses)
+            transfers.sum_gradients(self._world, bucket)
+        transfers.finish(self._world)
+        return total_of([loss for work in works for loss in work.losses] or self._no_loss()), states
 
     def _span(self, name: str, action: str) -> AbstractContextManager[None]:
         return self._world.clock.span("compute", f"{name} {action}")
@@ -107,14 +145,42 @@ class Executor:
                 with self._span(name, "weights"):
                     passes.weights(work)
                 left[name] -= 1
+                if self._world.size > 1:  # A replayed graph holds its inputs until it ends, so it ends here.
+                    on_host(lambda: None)
                 for bucket in self._local:  # Its sum travels while the remaining blocks compute.
                     if name in bucket.users and not any(left[user] for user in bucket.users):
-                        self._world.reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients)
+                        transfers.sum_gradients(self._world, bucket)
 
-    def _leaving(self, work: Work, towards: int) -> Named:
-        """Takes out what crosses to a neighbour. A lookup of this stage still needs its own gradient."""
+    def _peer(self, towards: int) -> int:
+        return self._world.rank + towards * self._plan.layout.stride
+
+    def _crossing(self, stage: int) -> list[str]:
+        """The tensors that enter this stage from the one before, and whose gradients go back."""
+        stage_of = self._plan.stage_of
+        written = [name for link in self._chain.links if stage_of[link.name] < stage for name in link.writes]
+        return sorted(name for name in written if stage_of[self._last_reader[name]] >= stage)
+
+    def _send(self, work: Work, towards: int) -> None:
         source = work.values if towards > 0 else work.gradients
-        return {name: source.pop(name) for name in sorted(source) if towards > 0 or name not in self._passes}
+        names = self._crossing(self._stage + 1 if towards > 0 else self._stage)
+
+        def send(*tensors: tf.Tensor) -> None:
+            self._world.send(self._peer(towards), dict(zip(names, tensors, strict=True)))
+
+        on_host(send, *(source.pop(name) for name in names))
+
+    def _receive(self, micro: int, towards: int) -> None:
+        self._arriving[micro] = self._world.receive(self._peer(-towards))
+
+    def _take_arrival(self, work: Work, micro: int, forward: bool) -> None:
+        names = self._crossing(self._stage if forward else self._stage + 1)
+
+        def wait() -> list[tf.Tensor]:
+            arrived = self._world.wait(self._arriving.pop(micro), "idle")
+            return [arrived[name] for name in names]
+
+        tensors = on_host(wait, results=[self._chain.specs[name] for name in names])
+        (work.values if forward else work.gradients).update(zip(names, tensors, strict=True))
 
     @contextmanager
     def guessing(self, wanted: bool = True) -> Iterator[list[np.ndarray]]:

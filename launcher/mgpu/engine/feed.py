@@ -1,6 +1,7 @@
 """Turning a step's examples into the micro-batches that one rank needs, ahead of time."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -24,8 +25,8 @@ class Batch:
     examples: int
     tokens: int
     """Both over all devices."""
-    largest: bool = False
-    """Padding is to take as much memory as real tokens would."""
+    keep_padding: bool = False
+    """Padding is computed like real tokens, so that shapes and memory do not depend on the examples."""
     continues: bool = False
     """Each row goes on from where it was in the batch before."""
 
@@ -45,35 +46,54 @@ def _added(keys: np.ndarray, step: int, rows: int) -> Fields:
     return {NOISE: np.pad(keys, (0, rows - len(keys))), STEP: np.full(rows, step, np.int64)}
 
 
+@dataclass(frozen=True)
 class Feed:
-    def __init__(self, splitter: Splitter, rank: int, seed: int) -> None:
-        self._splitter, self._seed = splitter, seed
-        layout = splitter.layout
-        self._copies = [layout.place(member)[1] for member in layout.vocab_group(rank)]
+    splitter: Splitter
+    rank: int
+    seed: int
+
+    @functools.cached_property
+    def _copies(self) -> list[int]:
+        layout = self.splitter.layout
+        return [layout.place(member)[1] for member in layout.vocab_group(self.rank)]
 
     def batch(self, examples: Examples, indices: np.ndarray, step: int) -> Batch:
-        """Step 1 is padded to the largest batch that the data can produce, validation included. A plan
-        that does not fit thus fails before any weight has changed, and trying it costs no extra pass."""
-        splitter, lengths, largest = self._splitter, examples.lengths[indices], step == 1
-        keys, streams = noise_keys(indices, self._seed, step), examples.order == "streams"
+        """Step 1 is padded to the largest batch that the data can produce. A plan that does not fit thus
+        fails before any weight has changed, and trying it costs no extra pass."""
+        splitter = self.splitter
+        if step == 1:
+            return self._batch(examples, indices, step, splitter.longest)
+        static = splitter.padded(examples.lengths[indices]) if splitter.shapes else None
+        return self._batch(examples, indices, step, static)
+
+    def padded(self, examples: Examples, lengths: Sequence[int]) -> Batch:
+        """A batch of these lengths that is all padding, to rehearse with."""
+        return self._batch(examples, np.zeros(0, np.intp), 0, lengths)
+
+    def _batch(
+        self, examples: Examples, indices: np.ndarray, step: int, static: Sequence[int] | None
+    ) -> Batch:
+        """With `static` lengths, all micro-batches have them, and the most rows."""
+        splitter, lengths = self.splitter, examples.lengths[indices]
+        keys, streams = noise_keys(indices, self.seed, step), examples.order == "streams"
 
         def fields(part: np.ndarray) -> Fields:
             chosen = (examples, indices[part], keys[part], step)
-            if largest or streams:
-                return collate(*chosen, splitter.worst_rows, splitter.longest)
-            widest = splitter.padded((lengths[part] if len(part) else lengths).max(axis=0))
-            return collate(*chosen, bucket(len(part)), widest)
+            if static or streams:
+                return collate(*chosen, splitter.worst_rows, static or splitter.longest)
+            return collate(*chosen, bucket(len(part)), (lengths[part] if len(part) else lengths).max(axis=0))
 
         if streams:  # A row stays where its state is, also in a short batch.
             places = splitter.evenly(splitter.batch_size)
             split = [[part[part < len(indices)] for part in parts] for parts in places]
         else:
-            split = splitter.evenly(len(indices)) if largest else splitter.split(lengths)
+            split = splitter.evenly(len(indices)) if static else splitter.split(lengths)
         micros = [[fields(parts[copy]) for copy in self._copies] for parts in split]
         if splitter.along_time:
             count = splitter.layout.microbatches
             micros = [[_window(fields, index, count) for fields in micros[0]] for index in range(count)]
-        return Batch(micros, len(indices), int(lengths[:, -1].sum()), largest, streams and indices[0] > 0)
+        continues = streams and bool(indices[:1].any())
+        return Batch(micros, len(indices), int(lengths[:, -1].sum()), static is not None, continues)
 
     def given(self, fields: Fields, rows: int) -> Batch:
         """The same fields for every copy, whole."""

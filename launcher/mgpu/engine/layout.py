@@ -96,5 +96,7 @@ class Plan(BaseModel):
     loss_tile: int
     """Words whose logits are made in one product."""
     piece: int = PIECE
+    validation_parts: int = 1
+    """Validation's batches are cut into this many, after it has run out of memory."""
     costs: list[Cost]
     """Of each stage. They order the schedule."""

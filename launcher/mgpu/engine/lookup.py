@@ -4,17 +4,21 @@ Each rank looks up the ids that it owns, for the whole group, and a reduce-scatt
 Gradients return by all-gather and are added to just the rows that were used.
 """
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from mgpu.comm.buffers import after
 from mgpu.comm.world import World
+from mgpu.engine import transfers
+from mgpu.engine.compiled import compiled_if
+from mgpu.engine.feed import Micro
 from mgpu.engine.layout import Plan
-from mgpu.engine.passes import Work
+from mgpu.engine.passes import Indices, Work
 from mgpu.engine.staged import Staged
 from mgpu.engine.store import Store
 from mgpu.layers.tracing import wide
-from mgpu.model import PADDING, Lookup
+from mgpu.model import PADDING, Fields, Lookup
 
 
 def side_by_side(arrays: list[np.ndarray], dtype: type = np.int32) -> np.ndarray:
@@ -25,54 +29,73 @@ def side_by_side(arrays: list[np.ndarray], dtype: type = np.int32) -> np.ndarray
     return joined
 
 
+def rows_or_zeros(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """The table's rows, and zeros where `rows` has PADDING."""
+    return tf.where(rows[:, None] >= 0, tf.gather(table, tf.maximum(rows, 0)), tf.zeros([], table.dtype))
+
+
 class LookupPasses:
     def __init__(self, lookup: Lookup, dtype: tf.DType, store: Store, plan: Plan, world: World) -> None:
         self._lookup, self._dtype, self._world = lookup, dtype, world
         self._table, self._gradients = store.table(lookup.table.rows)
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(lookup.table.size, self._group.index(world.rank))
-        self._gather, self._shape = Staged(self._gather_rows), Staged(self._shape_rows)
-        self._flatten, self._scatter = Staged(self._flatten_rows), Staged(self._scatter_rows)
+        whole = plan.xla == "blocks"
+        self._gather = Staged(compiled_if(whole, self._gather_rows))
+        self._sum, self._scatter = compiled_if(whole, self._sum_rows), Staged(self._scatter_rows)
+        self._shape, self._flatten = Staged(self._shape_rows), Staged(self._flatten_rows)
 
-    def _gather_rows(self, places: tf.Tensor, rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        vectors = wide(tf.gather(self._table, rows))
-        return tf.scatter_nd(places[:, None], vectors, [count, self._lookup.table.width])
+    def _gather_rows(self, rows: tf.Tensor) -> tf.Tensor:
+        """Ranks sum in float32."""
+        vectors = rows_or_zeros(self._table, rows)
+        return wide(vectors) if len(self._group) > 1 else vectors
 
-    def _shape_rows(self, vectors: tf.Tensor, count: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.cast(vectors[:count], self._dtype), shape)
+    def _shape_rows(self, vectors: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        shape = [*keras.ops.shape(ids), self._lookup.table.width]
+        return tf.reshape(tf.cast(vectors[: tf.size(ids)], self._dtype), shape)
 
-    def _flatten_rows(self, gradients: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    def _flatten_rows(self, gradients: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         gradients = tf.reshape(gradients, [-1, self._lookup.table.width])
-        return tf.pad(gradients, [[0, count - tf.shape(gradients)[0]], [0, 0]])
+        if len(self._group) == 1:
+            return gradients
+        return tf.pad(gradients, [[0, tf.size(rows) // len(self._group) - tf.shape(gradients)[0]], [0, 0]])
 
-    def _scatter_rows(
-        self, gradients: tf.Tensor, places: tf.Tensor, distinct: tf.Tensor, index: tf.Tensor
-    ) -> tf.Tensor:
-        sums = tf.math.unsorted_segment_sum(wide(tf.gather(gradients, places)), index, tf.size(distinct))
+    def _sum_rows(self, gradients: tf.Tensor, segments: tf.Tensor, distinct: tf.Tensor) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(wide(gradients), segments, tf.size(distinct))
+
+    def _scatter_rows(self, gradients: tf.Tensor, segments: tf.Tensor, distinct: tf.Tensor) -> tf.Tensor:
+        (sums,) = self._sum(gradients, segments, distinct)
         return after([tf.raw_ops.InplaceAdd(x=self._gradients, i=distinct, v=sums)])
 
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
+        """For each of the group's ids, `rows` has this rank's row and `segments` its place in `distinct`.
+
+        InplaceAdd is not atomic on a GPU, so it must get each row once. Rows that the batch does not use fill
+        `distinct` up, and have zeros added to them.
+        """
+        ids = side_by_side([fields[self._lookup.ids] for fields in micro]).ravel()
+        held = (ids >= self._rows.start) & (ids < self._rows.stop)
+        rows, segments = np.where(held, ids - self._rows.start, PADDING), np.full_like(ids, PADDING)
+        used, segments[held] = np.unique(rows[held], return_inverse=True)
+        count = min(len(ids), len(self._rows)) if keep_padding else max(len(used), 1)
+        free = np.ones(count, bool)
+        free[used[used < count]] = False
+        distinct = np.concatenate([used, np.flatnonzero(free)], dtype=np.int32)[:count]
+        return {"rows": rows, "segments": segments, "distinct": distinct, "ids": own[self._lookup.ids]}
+
     def forward(self, work: Work) -> None:
-        lookup = self._lookup
-        ids = side_by_side([fields[lookup.ids] for fields in work.micro])
-        places = np.flatnonzero((ids >= self._rows.start) & (ids < self._rows.stop)).astype(np.int32)
-        rows = ids.ravel()[places] - self._rows.start
-        vectors = self._world.summed(self._group, *self._gather(places, rows, np.int32(ids.size)))
-        own = work.fields[lookup.ids]
-        shape = np.array([*own.shape, lookup.table.width], np.int32)
-        (work.values[lookup.name],) = self._shape(vectors, np.int32(own.size), shape)
-        work.saved[lookup.name] = (places, rows, ids.shape[1])
+        indices = work.indices[self._lookup.name]
+        vectors = transfers.summed(self._world, self._group, *self._gather(indices["rows"]))
+        (work.values[self._lookup.name],) = self._shape(vectors, indices["ids"])
 
     def backward(self, work: Work) -> None:
         """Ids have no gradient."""
 
     def weights(self, work: Work) -> None:
-        places, rows, longest = work.saved.pop(self._lookup.name)
-        (gradients,) = self._flatten(work.gradients.pop(self._lookup.name), np.int32(longest))
-        gradients = self._world.gathered(self._group, gradients)
-        if len(rows):
-            self.add_rows(gradients, places, rows)
+        indices = work.indices[self._lookup.name]
+        (gradients,) = self._flatten(work.gradients.pop(self._lookup.name), indices["rows"])
+        self.accumulate(transfers.gathered(self._world, self._group, gradients), indices)
 
-    def add_rows(self, gradients: tf.Tensor, places: np.ndarray, rows: np.ndarray) -> None:
-        """Adds the gradients at `places` to these of this rank's rows."""
-        # InplaceAdd is not atomic on a GPU, and the host would wait for one to find the distinct rows.
-        self._scatter(gradients, places, *np.unique(rows, return_inverse=True))
+    def accumulate(self, gradients: tf.Tensor, indices: Indices) -> None:
+        """Adds the gradients of the whole group's vectors to this rank's rows."""
+        self._scatter(gradients, indices["segments"], indices["distinct"])

@@ -5,6 +5,7 @@ its own rows, the ranks exchange two numbers a token, and each takes its gradien
 are gone before the next chunk. A reduce-scatter returns the gradient of the hidden states.
 """
 
+import functools
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -12,15 +13,18 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import World
+from mgpu.engine import transfers
+from mgpu.engine.compiled import compiled_if
 from mgpu.engine.cut import Tensors
+from mgpu.engine.feed import Micro
 from mgpu.engine.layout import SHORT_TILE, Plan
-from mgpu.engine.lookup import side_by_side
-from mgpu.engine.passes import Work
+from mgpu.engine.lookup import rows_or_zeros, side_by_side
+from mgpu.engine.passes import Indices, Work
 from mgpu.engine.split import chunk_size
 from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store
+from mgpu.engine.store import Store, as_stored
 from mgpu.layers.tracing import Options, kernel, tracing, wide
-from mgpu.model import PADDING, Loss
+from mgpu.model import PADDING, Fields, Loss
 
 
 def _top(logits: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -32,6 +36,13 @@ def _top(logits: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def _filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
     return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])
+
+
+def _inverse(places: np.ndarray, size: int, filler: int) -> np.ndarray:
+    """For each number below `size`, where it stands in `places`."""
+    inverse = np.full(size, filler, np.int32)
+    inverse[places] = np.arange(len(places))
+    return inverse
 
 
 def _best(guesses: np.ndarray) -> np.ndarray:
@@ -56,43 +67,44 @@ class LossPasses:
         self.guesses: list[np.ndarray] | None = None
         """If a list, it gets the score and id of the likeliest of this rank's rows for each target."""
 
+        compiled = functools.partial(compiled_if, plan.xla == "blocks")
         ints = tf.TensorSpec([None], tf.int32)
         hidden = tf.TensorSpec([None, loss.layer.table.width], dtype)
         logits = [tf.TensorSpec([None, len(tile)], dtype) for tile in self._tiles]
         statistics, numbers = tf.TensorSpec([None, None]), tf.TensorSpec([None])
         self._pick = Staged(self._pick_tokens)
-        self._score = Staged(self._score_chunk, [hidden, ints, ints])
-        self._total = Staged(self._total_chunk, [statistics, numbers])
+        self._score = Staged(compiled(self._score_chunk), [hidden, ints, ints])
+        self._total = Staged(compiled(self._total_chunk), [statistics, numbers])
         self._guess = Staged(self._guess_chunk, logits)
-        self._differentiate = Staged(self._differentiate_chunk, [hidden, ints, numbers, numbers, *logits])
-        self._spread, self._return = Staged(self._spread_tokens), Staged(self._return_tokens)
+        self._differentiate_tiles = [compiled(self._differentiate_tile) for _ in self._tiles]
+        self._differentiate = Staged(
+            self._differentiate_chunk, [hidden, ints, numbers, numbers, tf.TensorSpec([]), *logits]
+        )
+        self._join = functools.cache(lambda count: Staged(lambda *parts: tf.concat(parts, 0)))
+        self._spread, self._return = (
+            Staged(lambda x, places: tf.gather(x, places)),
+            Staged(compiled(self._return_tokens)),
+        )
 
     def _pick_tokens(self, given: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.gather(tf.reshape(given, [-1, self._layer.table.width]), places), self._dtype)
 
-    def _spread_tokens(self, gradient: tf.Tensor, places: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        return tf.scatter_nd(places[:, None], gradient[: tf.size(places)], [count, self._layer.table.width])
+    def _return_tokens(self, gradient: tf.Tensor, sources: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(rows_or_zeros(tf.cast(gradient, like.dtype), sources), tf.shape(like))
 
-    def _return_tokens(
-        self, gradient: tf.Tensor, places: tf.Tensor, count: tf.Tensor, like: tf.Tensor
-    ) -> tf.Tensor:
-        return tf.reshape(self._spread_tokens(tf.cast(gradient, like.dtype), places, count), tf.shape(like))
+    def _tracing(self, words: int) -> AbstractContextManager[None]:
+        return tracing(Options(fuse=self._plan.xla == "kernels" and words > SHORT_TILE))
 
-    def _tracing(self, tile: range) -> AbstractContextManager[None]:
-        xla = self._plan.xla
-        return tracing(Options(fuse=xla == "blocks" or (xla == "kernels" and len(tile) > SHORT_TILE)))
-
-    def _tile(self, tile: range, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        rows, bias = (self._store.value(w, tile) for w in (self._layer.table.rows, self._layer.bias))
-        return rows, bias, targets - (self._rows.start + tile.start)
+    def _weights(self, tile: range) -> Tensors:
+        return [self._store.value(weight, tile) for weight in (self._layer.table.rows, self._layer.bias)]
 
     def _score_chunk(self, hidden: tf.Tensor, places: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, ...]:
         hidden = tf.gather(hidden, places)
         logits: Tensors = []
         statistics: Tensors = []
         for tile in self._tiles:  # One after another, so that each is used while it is in cache.
-            with tf.control_dependencies(statistics[-1:]), self._tracing(tile):
-                scores, numbers = self._layer.score(hidden, *self._tile(tile, targets))
+            with tf.control_dependencies(statistics[-1:]), self._tracing(len(tile)):
+                scores, numbers = self._layer.score(hidden, *self._weights(tile), targets - tile.start)
             logits.append(scores)
             statistics.append(numbers)
         return hidden, self._layer.merge(tf.stack(statistics)), *logits
@@ -107,88 +119,115 @@ class LossPasses:
     def _guess_chunk(self, *logits: tf.Tensor) -> tf.Tensor:
         found: Tensors = []
         for tile, scores in zip(self._tiles, logits, strict=True):
-            with tf.control_dependencies(found[-1:]), self._tracing(tile):
+            with tf.control_dependencies(found[-1:]), self._tracing(len(tile)):
                 top, place = kernel(_top)(scores, self._store.value(self._layer.bias, tile))
             found.append(
                 tf.stack([tf.cast(x, tf.float64) for x in (top, place + self._rows.start + tile.start)])
             )
         return tf.stack(found)
 
+    def _differentiate_tile(
+        self,
+        logits: tf.Tensor,
+        rows: tf.Tensor,
+        bias: tf.Tensor,
+        start: tf.Tensor,
+        hidden: tf.Tensor,
+        targets: tf.Tensor,
+        normaliser: tf.Tensor,
+        scales: tf.Tensor,
+        seed: tf.Tensor,
+        *earlier: tf.Tensor,
+    ) -> Tensors:
+        """The gradient of `hidden`, added to that from the `earlier` tiles, and those of the weights."""
+        with self._tracing(logits.shape[1]):
+            d_hidden, *d_weights = self._layer.differentiate(
+                logits, hidden, rows, bias, targets - tf.cast(start, tf.int32), normaliser, scales * seed
+            )
+        if self._plan.xla == "blocks":
+            d_weights = [as_stored([d]) for d in d_weights]
+        return [sum(earlier, wide(d_hidden)), *d_weights]
+
     def _differentiate_chunk(
         self,
         hidden: tf.Tensor,
         targets: tf.Tensor,
         normaliser: tf.Tensor,
-        weights: tf.Tensor,
+        scales: tf.Tensor,
+        seed: tf.Tensor,
         *logits: tf.Tensor,
     ) -> tf.Tensor:
-        layer, total = self._layer, tf.zeros(tf.shape(hidden))
+        total: Tensors = []
         done: Tensors = []
-        for tile, scores in zip(self._tiles, logits, strict=True):
-            with tf.control_dependencies([total, *done]), self._tracing(tile):
-                d_hidden, *parts = layer.differentiate(
-                    scores, hidden, *self._tile(tile, targets), normaliser, weights
+        for tile, scores, differentiate in zip(self._tiles, logits, self._differentiate_tiles, strict=True):
+            start = tf.constant(tile.start, tf.int64)  # As an input, it lets equal tiles share a program.
+            with tf.control_dependencies([*total, *done]):
+                d_hidden, *parts = differentiate(
+                    scores, *self._weights(tile), start, hidden, targets, normaliser, scales, seed, *total
                 )
-            total += wide(d_hidden)
-            done = [
-                add(self._store.gradient(w, tile), d)
-                for w, d in zip((layer.table.rows, layer.bias), parts, strict=True)
-            ]
+            weights = self._layer.table.rows, self._layer.bias
+            total = [d_hidden]
+            done = [add(self._store.gradient(w, tile), d) for w, d in zip(weights, parts, strict=True)]
         with tf.control_dependencies([after(done)]):
-            return tf.identity(total)
+            return tf.identity(total[0])
 
-    def forward(self, work: Work) -> None:
-        loss, group = self._loss, self._group
-        real = [
-            np.flatnonzero((fields[loss.targets] != PADDING) | work.keep_padding) for fields in work.micro
-        ]
-        targets = side_by_side(
-            [fields[loss.targets].ravel()[i] for fields, i in zip(work.micro, real, strict=True)]
-        )
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
+        """The group's tokens lie side by side. `picked` and `returned` lead from this rank's hidden states
+        to its part of them and back, and each chunk's `places` and `spread` from all of them to the chunks
+        and back. Targets count from this rank's first row."""
+        loss = self._loss
+        real = [np.flatnonzero((fields[loss.targets] != PADDING) | keep_padding) for fields in micro]
+        pairs = list(zip(micro, real, strict=True))
+        targets = side_by_side([fields[loss.targets].ravel()[i] for fields, i in pairs])
         scales = (targets != PADDING).astype(np.float32)
         if loss.scales:
-            pairs = zip(work.micro, real, strict=True)
             scales *= side_by_side([fields[loss.scales].ravel()[i] for fields, i in pairs], np.float32)
-        own = real[group.index(self._world.rank)]
-        given = work.values[loss.hidden]
-        hidden = self._world.gathered(group, *self._pick(given, _filled(own, targets.shape[1])))
-
-        places = np.flatnonzero((targets != PADDING) | work.keep_padding).astype(np.int32)
+        picked = real[self._group.index(self._world.rank)].astype(np.int32)
+        places = np.flatnonzero((targets != PADDING) | keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
-        parts = [
-            self._chunk(hidden, places[i : i + size], targets, scales, size, work)
-            for i in range(0, max(len(places), 1), size)
-        ]
+        chunks = [places[i : i + size] for i in range(0, max(len(places), 1), size)]
+        return {
+            "picked": _filled(picked, targets.shape[1]),
+            "returned": _inverse(picked, own[loss.targets].size, PADDING),
+            "spread": _inverse(places, targets.size, 0),
+            "chunks": [
+                {
+                    "places": _filled(chunk, size),
+                    "targets": _filled(targets.ravel()[chunk], size, PADDING) - self._rows.start,
+                    "scales": _filled(scales.ravel()[chunk], size),
+                }
+                for chunk in chunks
+            ],
+        }
+
+    def forward(self, work: Work) -> None:
+        world, group, indices = self._world, self._group, work.indices[self._loss.name]
+        given = work.values[self._loss.hidden]
+        hidden = transfers.gathered(world, group, *self._pick(given, indices["picked"]))
+        parts = [self._chunk(hidden, chunk, work) for chunk in indices["chunks"]]
         del hidden
         if work.seed is not None:
-            gradient = tf.concat(parts, 0) if parts[1:] else parts[0]
+            (gradient,) = self._join(len(parts))(*parts) if parts[1:] else parts
             del parts
-            gradient = self._world.summed(group, *self._spread(gradient, places, np.int32(targets.size)))
-            count = np.int32(work.fields[loss.targets].size)
-            work.add_gradient(loss.hidden, *self._return(gradient, own.astype(np.int32), count, given))
+            if len(group) > 1:  # A rank that is alone has its tokens in the order of its chunks.
+                (gradient,) = self._spread(gradient, indices["spread"])
+                gradient = transfers.summed(world, group, gradient)
+            work.add_gradient(self._loss.hidden, *self._return(gradient, indices["returned"], given))
 
-    def _chunk(
-        self,
-        hidden: tf.Tensor,
-        places: np.ndarray,
-        targets: np.ndarray,
-        scales: np.ndarray,
-        size: int,
-        work: Work,
-    ) -> tf.Tensor | None:
-        targets = tf.constant(_filled(targets.ravel()[places], size, PADDING))
-        scales = _filled(scales.ravel()[places], size)
-        hidden, statistics, *logits = self._score(hidden, _filled(places, size), targets)
-        normaliser, total = self._total(self._world.gathered(self._group, statistics), scales)
+    def _chunk(self, hidden: tf.Tensor, chunk: Indices, work: Work) -> tf.Tensor | None:
+        targets, scales = chunk["targets"], chunk["scales"]
+        hidden, statistics, *logits = self._score(hidden, chunk["places"], targets)
+        normaliser, total = self._total(transfers.gathered(self._world, self._group, statistics), scales)
         work.losses.append(total)
         if self.guesses is not None:
-            self.guesses.append(_best(self._guess(*logits)[0].numpy())[:, : len(places)])
+            real = targets != PADDING - self._rows.start
+            self.guesses.append(_best(self._guess(*logits)[0].numpy())[:, real])
         if work.seed is None:
             return None
-        return self._differentiate(hidden, targets, normaliser, scales * np.float32(work.seed), *logits)[0]
+        return self._differentiate(hidden, targets, normaliser, scales, work.seed, *logits)[0]
 
     def backward(self, work: Work) -> None:
-        """All done in the forward pass, while the logits existed."""
+        """The forward pass took the gradient of the hidden states, while the logits existed."""
 
     def weights(self, work: Work) -> None:
-        """Likewise."""
+        """The forward pass took the gradients of the weights too."""

@@ -12,9 +12,12 @@ import tensorflow as tf
 from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
-from mgpu.engine.layout import SLOTS
+from mgpu.engine import transfers
+from mgpu.engine.compiled import compiled_if
+from mgpu.engine.layout import SLOTS, Plan
 from mgpu.engine.staged import Staged
 from mgpu.engine.store import Bucket, Store
+from mgpu.recipe.settings import Train
 
 Reader = Callable[[str, int, np.ndarray], None]
 """Fills an array with the named weight's elements, from the given one on."""
@@ -34,15 +37,21 @@ class _Piece:
 
 
 def _update(
-    weights: tf.Tensor, gradient: tf.Tensor, state: dict[str, tf.Variable], scale: tf.Tensor, rate: tf.Tensor
+    weights: tf.Tensor, gradient: tf.Tensor, state: dict[str, tf.Variable], factors: tf.Tensor
 ) -> tf.Tensor:
-    step = gradient * scale
+    """`factors` are those of `_factors`. A step that is not taken adds nothing, and lets nothing decay."""
+    scale, rate, taken = tf.unstack(factors, 3)
+    step = tf.math.multiply_no_nan(gradient, scale)
+
+    def decayed(kind: str, decay: float) -> tf.Tensor:
+        return tf.where(taken > 0, decay, 1.0) * state[kind]
+
     if "adam_m" in state:
-        m = state["adam_m"].assign(_BETA1 * state["adam_m"] + (1 - _BETA1) * step)
-        v = state["adam_v"].assign(_BETA2 * state["adam_v"] + (1 - _BETA2) * step * step)
+        m = state["adam_m"].assign(decayed("adam_m", _BETA1) + (1 - _BETA1) * step)
+        v = state["adam_v"].assign(decayed("adam_v", _BETA2) + (1 - _BETA2) * step * step)
         step = m / (tf.sqrt(v) + _EPSILON)
     if "momentum" in state:
-        step += _MOMENTUM * state["momentum"].assign(_MOMENTUM * state["momentum"] + step)
+        step += _MOMENTUM * state["momentum"].assign(decayed("momentum", _MOMENTUM) + step)
     if WEIGHTS in state:
         return tf.cast(state[WEIGHTS].assign_sub(rate * step), weights.dtype)
     return weights - rate * step
@@ -53,33 +62,53 @@ def _squares(gradient: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.square(tf.cast(gradient, tf.float64)))
 
 
-def _compiled(function: Callable[..., tf.Tensor], fused: bool) -> Callable[..., tf.Tensor]:
-    return tf.function(function, jit_compile=True, autograph=False) if fused else function
+def _factors(train: Train, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """From all ranks' `Optimizer.totals`, the loss and the norm, and the factors of the update.
+
+    Those are what the gradient is multiplied by, the rate, and whether the step is taken, which it is if the
+    loss and the norm are finite.
+    """
+    losses, squares, loss_scales, rates = tf.unstack(tf.reshape(totals, [-1, 4]), axis=1)
+    loss, norm = tf.reduce_sum(losses), tf.sqrt(tf.reduce_sum(squares)) / loss_scales[0]
+    scale, zero = 1 / loss_scales[0], tf.zeros([], tf.float64)
+    if train.clip_norm:
+        scale *= train.clip_norm / tf.maximum(norm, train.clip_norm)
+    if train.grad_norm_clip_to_zero:
+        scale = tf.where(norm < train.grad_norm_clip_to_zero, scale, zero)
+    factors = tf.where(tf.math.is_finite(loss + norm), tf.stack([scale, rates[0], zero + 1]), zero)
+    return tf.stack([loss, norm]), tf.cast(factors, tf.float32)
 
 
 def _updater(kinds: tuple[str, ...], fused: bool) -> Staged:
     """Serves all pieces that have these kinds of state."""
 
-    def update(
-        weights: tf.Tensor, gradient: tf.Tensor, scale: tf.Tensor, rate: tf.Tensor, *state: tf.Variable
+    def updated(
+        weights: tf.Tensor, gradient: tf.Tensor, factors: tf.Tensor, *state: tf.Variable
     ) -> tf.Tensor:
-        named = dict(zip(kinds, state, strict=True))
-        return after([write(weights, _compiled(_update, fused)(weights, gradient, named, scale, rate))])
+        return _update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)
 
-    return Staged(update)
+    program = compiled_if(fused, updated)
+    return Staged(lambda weights, *others: after([write(weights, *program(weights, *others))]))
 
 
-def _summer(fused: bool) -> Staged:
-    return Staged(lambda total, gradient: total + _compiled(_squares, fused)(gradient))
+def _summer(count: int, fused: bool) -> Staged:
+    """Adds the squares of `count` gradients to a total."""
+    return Staged(compiled_if(fused, lambda total, *parts: sum(map(_squares, parts), total)))
 
 
 class Optimizer:
-    def __init__(self, name: str, store: Store, world: World, fuse: bool, piece: int) -> None:
-        self.kinds = (WEIGHTS, *SLOTS[name])
-        self._name, self._world, self._fuse, self._store = name, world, fuse, store
-        self._pieces = {bucket: list(self._cut(bucket, piece)) for bucket in store.buckets}
+    def __init__(self, train: Train, store: Store, world: World, plan: Plan) -> None:
+        self.kinds = (WEIGHTS, *SLOTS[train.optimizer])
+        self._name, self._world, self._xla, self._store = train.optimizer, world, plan.xla, store
+        self._everyone = tuple(range(world.size))
+        world.connect([self._everyone])
+        self._pieces = {bucket: list(self._cut(bucket, plan.piece)) for bucket in store.buckets}
         self._updater, self._summer = functools.cache(_updater), functools.cache(_summer)
-        self._nothing = tf.zeros([], tf.float64)
+        pieces = list(itertools.chain(*self._pieces.values()))
+        self._summed_together = [pieces] if plan.xla == "blocks" and pieces else [[piece] for piece in pieces]
+        self._zero = Staged(lambda: tf.zeros([], tf.float64))
+        self._join = Staged(lambda loss, squares, controls: tf.concat([[loss, squares], controls], 0))
+        self._factors = Staged(compiled_if(plan.xla == "blocks", functools.partial(_factors, train)))
 
     def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
@@ -87,7 +116,8 @@ class Optimizer:
             count = min(piece, bucket.first + bucket.share - first)
             state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
             views = view(bucket.weights, first, count), view(bucket.gradients, first, count)
-            yield _Piece(first, *views, state, fused=self._fuse and count >= _WORTH_COMPILING)
+            fused = self._xla == "blocks" or (self._xla == "kernels" and count >= _WORTH_COMPILING)
+            yield _Piece(first, *views, state, fused)
 
     def load(self, kind: str, read: Reader) -> None:
         for bucket, pieces in self._pieces.items():
@@ -100,33 +130,41 @@ class Optimizer:
                 if kind == WEIGHTS:
                     write(piece.weights, tf.cast(tf.constant(values), piece.weights.dtype))
             if kind == WEIGHTS:
-                self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+                transfers.share_weights(self._world, bucket)
         self._world.finish()
 
     def dump(self, kind: str) -> Iterator[tuple[str, int, np.ndarray]]:
         """This rank's ranges of each weight, by name and first element."""
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
-                values = piece.state.get(kind, piece.weights).numpy()
+                # A GPU's tensor keeps the host copy that it first made, so each reading needs a new tensor.
+                values = tf.raw_ops.Identity(input=piece.state.get(kind, piece.weights)).numpy()
                 for name, start, place in bucket.overlaps(piece.first, len(values)):
                     yield name, start, values[place]
 
-    def apply(self, scale: float, rate: float, number: int) -> None:
-        """Makes update `number`, from 1, with the summed gradients times `scale`."""
+    def controls(self, loss_scale: float, rate: float, number: int) -> np.ndarray:
+        """What the host decides of update `number`, which counts from 1."""
         if self._name == "adam":
             rate *= math.sqrt(1 - _BETA2**number) / (1 - _BETA1**number)
-        arguments = tf.constant(scale, tf.float32), tf.constant(rate, tf.float32)
+        return np.array([loss_scale, rate], np.float64)
+
+    def totals(self, loss: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
+        """This rank's share of the loss and of the gradient's squared norm, followed by the `controls`."""
+        (squares,) = self._zero()
+        for pieces in self._summed_together:
+            summer = self._summer(len(pieces), pieces[0].fused)
+            (squares,) = summer(squares, *(piece.gradients for piece in pieces))
+        return self._join(loss, squares, controls)[0]
+
+    def apply(self, totals: tf.Tensor) -> tf.Tensor:
+        """Clips, and updates if the step is finite. Returns the summed loss and the gradient's norm."""
+        world = self._world
+        outcome, factors = self._factors(transfers.gathered(world, self._everyone, totals))
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
                 update = self._updater(tuple(piece.state), piece.fused)
-                update(piece.weights, piece.gradients, *arguments, *piece.state.values())
-            self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+                update(piece.weights, piece.gradients, factors, *piece.state.values())
+            transfers.share_weights(world, bucket)
         self._store.clear()
-        self._world.finish()
-
-    def squared_norm(self) -> float:
-        """Of this rank's parts of the gradient, which no other rank counts."""
-        total = self._nothing
-        for piece in itertools.chain(*self._pieces.values()):
-            (total,) = self._summer(piece.fused)(total, piece.gradients)
-        return float(total)
+        transfers.finish(world)
+        return outcome

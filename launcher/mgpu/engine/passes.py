@@ -1,7 +1,10 @@
-"""What the executor asks of each link of the chain, and how an ordinary block does it."""
+"""What the executor asks of each link of the chain, and how an ordinary block does it.
+
+A link's passes may be recorded once and replayed (`replay.py`). So all that they learn from a batch's values
+is worked out beforehand, in `prepare`, and they touch tensors only through `Staged` functions.
+"""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,31 +13,46 @@ import tensorflow as tf
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import Named
 from mgpu.engine.chain import Chain
+from mgpu.engine.compiled import compiled_if
 from mgpu.engine.cut import Part, Tensors, Trace, trace
 from mgpu.engine.feed import Micro
 from mgpu.engine.layout import Plan
+from mgpu.engine.shapes import carried_shape, carrier_spec, shape_carrier
 from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store
+from mgpu.engine.store import Store, as_stored
 from mgpu.layers.tracing import Options, bound, tracing
-from mgpu.model import NOISE, Block, Fields, Total
+from mgpu.model import Block, Fields, Total
 
 States = dict[str, Tensors]
 """What each block carries through time, by its name."""
+
+Indices = dict[str, Any]
+"""Nested arrays that the host derives from a micro-batch for one link."""
+
+
+@functools.cache
+def _adder(count: int, dtype: tf.DType, rank: int) -> Staged:
+    return Staged(lambda *parts: tf.add_n(parts))
+
+
+def total_of(parts: Tensors) -> tf.Tensor:
+    first, *others = parts
+    return _adder(len(parts), first.dtype, len(first.shape))(*parts)[0] if others else first
 
 
 @dataclass
 class Work:
     """One micro-batch on its way through a stage."""
 
-    micro: Micro
     fields: Fields
-    """This rank's own."""
-    seed: float | None
+    """Those of this rank's own that the stage's blocks read."""
+    indices: dict[str, Indices]
+    """By the link's name."""
+    seed: tf.Tensor | None
     """The gradient of each token's loss, or None if no gradient is taken."""
     states: States
     d_states: States
     """The gradients of those. Ranges of time in one batch share both."""
-    keep_padding: bool
     values: Named = field(default_factory=dict)
     gradients: Named = field(default_factory=dict)
     saved: dict[str, Any] = field(default_factory=dict)
@@ -43,10 +61,15 @@ class Work:
     """This rank's share of the summed loss, in parts."""
 
     def add_gradient(self, name: str, gradient: tf.Tensor) -> None:
-        self.gradients[name] = self.gradients[name] + gradient if name in self.gradients else gradient
+        self.gradients[name] = (
+            total_of([self.gradients[name], gradient]) if name in self.gradients else gradient
+        )
 
 
 class Passes(Protocol):
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
+        """With `keep_padding`, the arrays' shapes depend only on those of the fields."""
+
     def forward(self, work: Work) -> None: ...
 
     def backward(self, work: Work) -> None:
@@ -56,50 +79,95 @@ class Passes(Protocol):
         """Adds to the gradients in the store."""
 
 
+class TotalPasses:
+    """The sum of a block's costs."""
+
+    def __init__(self, total: Total) -> None:
+        self._name = total.costs
+        self._sum = Staged(lambda costs: tf.reduce_sum(tf.cast(costs, tf.float64)))
+        self._gradient = Staged(lambda costs, seed: tf.fill(tf.shape(costs), seed))
+
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
+        return {}
+
+    def forward(self, work: Work) -> None:
+        costs = work.values[self._name]
+        work.losses += self._sum(costs)
+        if work.seed is not None:
+            work.add_gradient(self._name, *self._gradient(costs, work.seed))
+
+    def backward(self, work: Work) -> None:
+        """The gradient of a sum is known in the forward pass."""
+
+    def weights(self, work: Work) -> None:
+        """A sum has no weights."""
+
+
 class BlockPasses:
+    """The three parts of an ordinary block's traced graph."""
+
     def __init__(
         self, block: Block, chain: Chain, store: Store, plan: Plan, traced: Trace | None = None
     ) -> None:
-        self._block, self._chain, self._store, self._xla = block, chain, store, plan.xla
+        self._block, self._chain, self._store = block, chain, store
+        self._fuse, self._whole = plan.xla == "kernels", plan.xla == "blocks"
         recompute = plan.recompute[block.name]
-        self._trace = traced or trace(
-            chain, block, recompute, fuse=plan.xla == "kernels", sliced=plan.along_time
-        )
+        self._trace = traced or trace(chain, block, recompute, self._fuse, plan.along_time, self._whole)
         self._parts = self._trace.parts(recompute)
-        self._functions = [self._compile(part) for part in self._parts]
+        self._functions = [*map(self._stage, self._parts[:2]), self._stage_weights(self._parts[2])]
         self._feeds = [_names(part.feeds) for part in self._parts]
         self._fetches = [_names(part.fetches) for part in self._parts]
         self._sources = [name for name in block.reads if name not in chain.fields]
+        self._zeros_like = Staged(lambda *states: [tf.raw_ops.ZerosLike(x=x) for x in states])
 
-    def _with_weights(self, function: Callable[..., Tensors]) -> Callable[..., Tensors]:
-        if self._xla == "blocks":
-            function = tf.function(function, jit_compile=True, autograph=False)
-        return lambda *inputs: function(*map(self._store.value, self._block.layer.weights), *inputs)
+    def _weights(self) -> Tensors:
+        return [self._store.value(weight) for weight in self._block.layer.weights]
 
-    def _compile(self, part: Part) -> Callable[..., Tensors]:
-        def run(*inputs: tf.Tensor) -> Tensors:
-            results = self._with_weights(functools.partial(self._trace.run, part))(*inputs)
-            if part is not self._parts[-1]:
-                return results
-            found = dict(zip(_names(part.fetches), results, strict=True))
-            for weight, d in zip(self._block.layer.weights, self._trace.d_weights, strict=True):
-                if d is not None:
-                    with tf.control_dependencies(results):
-                        results = [add(self._store.gradient(weight), found[d.name])]
-            return [after(results)]
+    def _run_part(self, part: Part, *inputs: tf.Tensor) -> Tensors:
+        if not self._whole:
+            return self._trace.run(part, *self._weights(), *inputs)
+        inputs = tuple(map(carried_shape, part.feeds, inputs))
+        return list(map(shape_carrier, part.fetches, self._trace.run(part, *self._weights(), *inputs)))
 
-        return Staged(run, [tf.TensorSpec(x.shape, x.dtype) for x in part.feeds])
+    def _specs(self, part: Part) -> list[tf.TensorSpec]:
+        return [carrier_spec(x) if self._whole else tf.TensorSpec(x.shape, x.dtype) for x in part.feeds]
+
+    def _stage(self, part: Part) -> Staged:
+        return Staged(compiled_if(self._whole, functools.partial(self._run_part, part)), self._specs(part))
+
+    def _stage_weights(self, part: Part) -> Staged:
+        pairs = zip(self._block.layer.weights, self._trace.d_weights, strict=True)
+        names = {weight.path: d.name for weight, d in pairs if d is not None}
+        trained = [weight for weight in self._block.layer.weights if weight.path in names]
+        # Each addition is an operation of its own, which costs a GPU's host more than joining its parts.
+        groups = self._store.neighbours(trained) if self._whole else [[weight] for weight in trained]
+
+        def differentiate(*inputs: tf.Tensor) -> Tensors:
+            found = dict(zip(_names(part.fetches), self._run_part(part, *inputs), strict=True))
+            gradients = [[tf.ensure_shape(found[names[w.path]], w.shape) for w in group] for group in groups]
+            return [as_stored(parts) if self._whole else parts[0] for parts in gradients]
+
+        program = compiled_if(self._whole, differentiate)
+
+        def accumulate(*inputs: tf.Tensor) -> tf.Tensor:
+            done = gradients = program(*inputs)
+            for group, gradient in zip(groups, gradients, strict=True):
+                with tf.control_dependencies(done):
+                    done = [add(self._store.gradients(group), gradient)]
+            return after(done)
+
+        return Staged(accumulate, self._specs(part))
 
     @functools.cached_property
-    def _infer(self) -> Callable[..., Tensors]:
-        layer, count = self._block.layer, len(self._block.layer.weights)
+    def _infer(self) -> Staged:
+        layer = self._block.layer
 
-        def infer(*flat: tf.Tensor) -> Tensors:
-            options = Options(training=False, fuse=self._xla == "kernels")
-            with tracing(options), bound(layer.weights, list(flat[:count])):
-                return tf.nest.flatten(layer(*flat[count:], training=False))
+        def infer(*inputs: tf.Tensor) -> Tensors:
+            options = Options(training=False, fuse=self._fuse, whole=self._whole)
+            with tracing(options), bound(layer.weights, self._weights()):
+                return tf.nest.flatten(layer(*inputs, training=False))
 
-        return Staged(self._with_weights(infer), self._chain.input_specs(self._block))
+        return Staged(compiled_if(self._whole, infer), self._chain.input_specs(self._block))
 
     def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
         """Runs a pass on `known`, leaving in it only what the later passes need."""
@@ -111,30 +179,30 @@ class BlockPasses:
             del known[name]
         return results
 
+    def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
+        return {}
+
     def forward(self, work: Work) -> None:
         block = self._block
         inputs = [work.values[name] if name in self._sources else work.fields[name] for name in block.reads]
-        if block.carries_state:
-            inputs += work.states.get(block.name) or block.layer.initial_state(len(work.fields[NOISE]))
+        inputs += work.states.get(block.name, [])
         if work.seed is None:
             outputs = self._infer(*inputs)
         else:
             work.saved[block.name] = dict(zip(_names(self._trace.inputs), inputs, strict=True))
             outputs = self._run(0, work.saved[block.name], self._trace.outputs)
         work.values.update(zip(block.writes, outputs, strict=False))
-        work.states[block.name] = outputs[len(block.writes) :]
+        if block.carries_state:
+            work.states[block.name] = outputs[len(block.writes) :]
 
     def backward(self, work: Work) -> None:
         block = self._block
-        d_state = work.d_states.get(block.name) or [
-            tf.raw_ops.ZerosLike(x=x) for x in work.states[block.name]
-        ]
+        d_outputs = [work.gradients.pop(name) for name in block.writes]
+        if block.carries_state:
+            d_outputs += work.d_states.get(block.name) or self._zeros_like(*work.states[block.name])
         known = work.saved[block.name]
-        known.update(
-            zip(
-                _names(self._trace.d_outputs), [*map(work.gradients.pop, block.writes), *d_state], strict=True
-            )
-        )
+        known.update(zip(_names(self._trace.d_outputs), d_outputs, strict=True))
+        del d_outputs
         d_inputs = self._run(1, known, self._trace.d_inputs)
         for name, gradient in zip(self._sources, d_inputs, strict=False):
             work.add_gradient(name, gradient)
@@ -142,23 +210,6 @@ class BlockPasses:
 
     def weights(self, work: Work) -> None:
         self._run(2, work.saved.pop(self._block.name), [])
-
-
-class TotalPasses:
-    def __init__(self, total: Total) -> None:
-        self._name = total.costs
-
-    def forward(self, work: Work) -> None:
-        costs = work.values[self._name]
-        work.losses.append(tf.reduce_sum(tf.cast(costs, tf.float64)))
-        if work.seed is not None:
-            work.add_gradient(self._name, tf.fill(costs.shape, work.seed))
-
-    def backward(self, work: Work) -> None:
-        """The gradient of a sum is known in the forward pass."""
-
-    def weights(self, work: Work) -> None:
-        """It has none."""
 
 
 def _names(tensors: Tensors) -> list[str]:

@@ -49,16 +49,14 @@ class Splitter:
     batch_size: int
     longest: tuple[int, ...]
     along_time: bool
-    whole_blocks: bool
-    """XLA compiles whole blocks, so their lengths are rounded up too."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """If shapes are static, the lengths that a batch can be padded to, shortest first. Every micro-batch then
+    has the worst one's rows."""
 
-    def padded(self, lengths: np.ndarray) -> np.ndarray:
-        """For whole blocks, all axes go up to the same eighth of their longest: eight shapes in all."""
-        if not self.whole_blocks:
-            return lengths
-        longest = np.array(self.longest)
-        eighths = (-(-8 * lengths // longest)).max(axis=-1, keepdims=True)
-        return -(-eighths * longest // 8)
+    def padded(self, lengths: np.ndarray) -> tuple[int, ...]:
+        """The first of the static shapes that holds examples of these lengths."""
+        widest = lengths.max(axis=0)
+        return next(shape for shape in self.shapes if (widest <= shape).all())
 
     @property
     def _most_micros(self) -> int:
@@ -82,7 +80,7 @@ class Splitter:
         """
         data, most = self.layout.data, self._most_micros
         order = np.argsort(-lengths.sum(axis=1), kind="stable")
-        lengths = self.padded(lengths[order])
+        lengths = lengths[order]
         loosest = self._cuts(lengths, np.inf)
         micros = most if self.layout.stages > 1 else min(ceil_div(len(loosest), data), most)
         cuts = self._balanced(lengths, micros * data)

@@ -9,24 +9,29 @@ from typing import Any
 
 import tensorflow as tf
 
+from mgpu.engine import recording
+
 
 class Staged:
     """A function of tensors, traced at its first call. It returns all its results as a flat list.
 
     Without `specs`, it takes what has the types and ranks of its first inputs. NumPy inputs are converted and
-    checked. Tensors are not, since they come from other traced functions.
+    checked. Tensors are not, since they come from other traced functions. While a step is being recorded, a
+    call is only noted.
     """
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec] | None = None) -> None:
-        self._function, self._specs = tf.function(function, autograph=False), specs
+        self._function, self._specs = function, specs
         self._traced: Any = None
 
     def __call__(self, *inputs: Any) -> list[tf.Tensor]:
         if self._specs is None:
             self._specs = [x if isinstance(x, tf.Variable) else _loose(x) for x in inputs]
         if self._traced is None:
-            self._traced = self._function.get_concrete_function(*self._specs)
+            self._traced = tf.function(self._function, autograph=False).get_concrete_function(*self._specs)
             self._captures = self._traced.captured_inputs
+        if noted := recording.current():
+            return noted.call(self._function, inputs, self._traced.outputs)
         tensors = (_tensor(x, spec) for x, spec in zip(inputs, self._specs, strict=True))
         return self._traced.inference_fn.call_flat(*tensors, *self._captures) or []
 

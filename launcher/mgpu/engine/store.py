@@ -5,6 +5,7 @@ working weights and gradients, but owns only an equal part: it receives that par
 updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mgpu.comm import ALIGNMENT
 from mgpu.comm.buffers import after, view, write, zeros
 from mgpu.comm.world import Ranks
 from mgpu.engine.chain import Chain
@@ -114,13 +116,33 @@ class Store:
     def value(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
         """This rank's rows of the working weight, or a range of them. For use inside a traced function."""
         bucket, start, count = self._range(weight, rows)
-        return tf.reshape(tf.slice(bucket.weights, [start], [count]), [-1, *weight.shape[1:]])
+        if count % ALIGNMENT:  # Such a range has no lasting view.
+            return tf.reshape(tf.slice(bucket.weights, [start], [count]), [-1, *weight.shape[1:]])
+        with tf.init_scope():
+            lasting = tf.reshape(view(bucket.weights, start, count), [-1, *weight.shape[1:]])
+        return tf.convert_to_tensor(lasting)
 
     def gradient(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
         """The same of the gradient, as a flat view with padding. `rows` must start at an aligned row."""
         bucket, start, count = self._range(weight, rows)
         with tf.init_scope():
             return view(bucket.gradients, start, padded(count, weight.shape))
+
+    def neighbours(self, weights: list[keras.Variable]) -> list[list[keras.Variable]]:
+        """These weights in groups that each lie one after another in a bucket."""
+        wanted = {weight.path for weight in weights}
+        return [
+            [slot.weight for slot in run]
+            for bucket in self.buckets
+            for chosen, run in itertools.groupby(bucket.slots, lambda slot: slot.weight.path in wanted)
+            if chosen
+        ]
+
+    def gradients(self, neighbours: list[keras.Variable]) -> tf.Tensor:
+        """One flat view of the gradients of a group of `neighbours`, with their padding."""
+        bucket, start, _ = self._range(neighbours[0], None)
+        with tf.init_scope():
+            return view(bucket.gradients, start, sum(padded(math.prod(w.shape), w.shape) for w in neighbours))
 
     def table(self, weight: keras.Variable) -> tuple[tf.Tensor, tf.Tensor]:
         """Views of this rank's rows and their gradients, followed by rows of padding."""
@@ -129,6 +151,15 @@ class Store:
         return tf.reshape(weights, [-1, weight.shape[1]]), tf.reshape(
             self.gradient(weight), [-1, weight.shape[1]]
         )
+
+
+def as_stored(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """Gradients of known shapes as a bucket holds them: flat, padded and in float32."""
+    parts = []
+    for x in gradients:
+        count = x.shape.num_elements()
+        parts.append(tf.pad(tf.reshape(tf.cast(x, tf.float32), [-1]), [[0, padded(count, x.shape) - count]]))
+    return tf.concat(parts, 0)
 
 
 def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:

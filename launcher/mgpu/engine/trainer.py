@@ -1,7 +1,9 @@
 """One rank's model: its state, and the steps and evaluations that all ranks take together."""
 
+import functools
 import math
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +12,29 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
+from mgpu.claim import program_folder
 from mgpu.comm.world import World
-from mgpu.data.order import fixed_batches, longest
+from mgpu.data.order import longest
 from mgpu.data.prepared import require_whole
-from mgpu.engine.carry import Carry, starting
+from mgpu.engine.carry import Carry
 from mgpu.engine.chain import Chain
-from mgpu.engine.executor import Executor
+from mgpu.engine.executor import Executor, Inputs
 from mgpu.engine.feed import Batch, Feed, ahead
 from mgpu.engine.inherited import Inherited
 from mgpu.engine.initial import Initial
 from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Optimizer
+from mgpu.engine.padding import padded_lengths
 from mgpu.engine.passes import States
+from mgpu.engine.program_cache import turn
 from mgpu.engine.rate import learning_rate
+from mgpu.engine.replay import Replay
 from mgpu.engine.saver import Saver
 from mgpu.engine.split import Splitter
 from mgpu.engine.store import Store
+from mgpu.engine.validation import ValidationFeed
 from mgpu.errors import MgpuError
+from mgpu.files import full_disk
 from mgpu.model import Examples, Fields, Loss
 from mgpu.recipe.load import Recipe
 from mgpu.tensor_files import Range, TensorFile
@@ -34,6 +42,10 @@ from mgpu.tensor_files import Range, TensorFile
 
 class NotFinite(MgpuError):
     """Raised on all ranks together, with the state still that of the step before."""
+
+
+class ValidationOutOfMemory(Exception):
+    """Smaller batches for validation would cure it, and training could stay as it is."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +73,29 @@ class Trainer:
         self._chain = Chain(self.task, data, plan.precision)
         self.store = Store(self._chain, plan, world.rank)
         self.executor = Executor(self._chain, self.store, plan, world)
-        self.optimizer = Optimizer(self.settings.optimizer, self.store, world, plan.xla != "none", plan.piece)
-        splitter = Splitter(
-            plan.layout,
-            self.settings.batch_size,
-            longest(training, self.validation),
-            plan.along_time,
-            plan.xla == "blocks",
-        )
+        self.optimizer = Optimizer(self.settings, self.store, world, plan)
+        size, static = self.settings.batch_size, plan.xla == "blocks"
+        shapes = padded_lengths(training, size) if static else ()
+        splitter = Splitter(plan.layout, size, longest(training), plan.along_time, shapes)
         self.feed = Feed(splitter, world.rank, self.settings.seed)
+        self._validation_feed = functools.cache(
+            lambda examples: ValidationFeed(examples, self.feed, plan.validation_parts)
+        )
+        self._passes, self._update, self._evaluate = (
+            self._passes_and_totals,
+            self.optimizer.apply,
+            self.executor.queue,
+        )
+        if static:
+            group = f"{world.share(uuid.uuid4())[0]} {plan.layout.place(world.rank)[0]}"
+            self._passes, self._update, self._evaluate = (
+                Replay(name, function, world.clock, lambda key: turn(program_folder(), f"{group} {key}"))
+                for name, function in (
+                    ("passes", self._passes),
+                    ("update", self._update),
+                    ("validation", self._evaluate),
+                )
+            )
         self._parts: dict[str, Optimizer | Carry] = dict.fromkeys(self.optimizer.kinds, self.optimizer)
         self._shapes = dict.fromkeys(self._parts, self.store.shapes)
         self._carry = Carry(self._chain, plan, splitter, world.rank)
@@ -100,43 +126,61 @@ class Trainer:
         if wait:
             self.saver.finish()
 
-    def rehearse(self) -> None:
-        """Tries the largest batch as step 1 does, leaving the weights as they are."""
-        self.executor.run(self.feed.batch(self.training, np.arange(1), step=1), seed=0.0)
-        self.store.clear()
-        self.world.share(None)
+    def rehearse(self, compiling: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """Runs the batches that could fail or stall later, leaving the weights as they are.
+
+        Those are all static shapes, which `compiling(done, total)` counts. Otherwise step 1 is the largest
+        batch itself, so only a resumed run tries it here, and validation only if its examples are longer.
+        """
+        splitter = self.feed.splitter
+        shapes = splitter.shapes[::-1] or ([splitter.longest] if self.progress.step else [])
+        batches = [(self.feed.padded(self.training, lengths), True) for lengths in shapes]
+        if self.validation:
+            feed = self._validation_feed(self.validation)
+            if splitter.shapes or feed.outgrows_training:
+                batches += [(batch, False) for batch in feed.largest()]
+        for done, (batch, training) in enumerate(batches):
+            if splitter.shapes:
+                compiling(done, len(batches))
+            if training:
+                self._passes((self.executor.inputs(batch, 0.0, {}), self.optimizer.controls(1.0, 0.0, 1)))
+                self.store.clear()
+            else:
+                self._validate(batch, {})
+            self.world.share(None)
+
+    def _passes_and_totals(self, given: tuple[Inputs, Any]) -> tuple[tf.Tensor, dict[int, States]]:
+        inputs, controls = given
+        loss, states = self.executor.queue(inputs)
+        with self.world.clock.span("compute", "gradient norm"):
+            return self.optimizer.totals(loss, controls), states
 
     def step(self, batch: Batch, remark: Any = lambda: None) -> Outcome:
-        """Trains on a batch. Ranks exchange one control message a step, and `remark()` travels in it."""
+        """Trains on a batch. Ranks exchange one control message a step, and `remark()` travels in it.
+
+        No rank queues its update before that message, which says that all have queued their passes.
+        """
         settings, progress = self.settings, self.progress
         scaled = progress.precision == "float16"
         scale = progress.loss_scale.value if scaled else 1.0
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
-        states = starting(batch, self._carry.states)
-        total = self.executor.run(batch, scale / count, states)
-        with self.world.clock.span("compute", "gradient norm"):
-            own = total, self.optimizer.squared_norm()
+        rate = learning_rate(settings, progress.step + 1, progress.plateaus)
+        inputs = self.executor.inputs(batch, scale / count, self._carry.states)
+        totals, states = self._passes((inputs, self.optimizer.controls(scale, rate, progress.updates + 1)))
         self.saver.release()
-        losses, squares, written, remarks = zip(
-            *self.world.share((*own, self.saver.written(), remark())), strict=True
-        )
+        written, remarks = zip(*self.world.share((self.saver.written(), remark())), strict=True)
         if all(written):
             self.saver.complete()
-        loss, norm = sum(losses) / batch.tokens, math.sqrt(sum(squares)) / scale
-        rate = learning_rate(settings, progress.step + 1, progress.plateaus)
+        self.intact = False
+        with self.world.clock.span("compute", "update"):
+            total, norm = _read(self._update(totals))
+        self.intact = True
+        loss = total / batch.tokens
         if math.isfinite(loss + norm):
-            clip = settings.clip_norm / norm if 0 < settings.clip_norm < norm else 1.0
-            clip *= not 0 < settings.grad_norm_clip_to_zero <= norm
-            self.intact = False
-            with self.world.clock.span("compute", "update"):
-                self.optimizer.apply(clip / scale, rate, progress.updates + 1)
-            self.intact = True
             progress.updates += 1
             if scaled:
                 progress.loss_scale.succeeded()
-        elif scaled and math.isfinite(loss) and progress.loss_scale.overflowed():
-            self.store.clear()
-        else:
+        elif not (scaled and math.isfinite(loss) and progress.loss_scale.overflowed()):
             advice = (
                 "Use train.precision=bfloat16 or float32." if scaled else "Try a lower train.learning_rate."
             )
@@ -146,13 +190,22 @@ class Trainer:
             self._carry.states = states
         return Outcome(loss, norm if math.isfinite(norm) else None, rate, list(remarks))
 
+    def _validate(self, batch: Batch, states: dict[int, States]) -> tuple[float, dict[int, States]]:
+        try:
+            loss, states = self._evaluate(self.executor.inputs(batch, None, states))
+        except tf.errors.ResourceExhaustedError as error:
+            if full_disk(error):
+                raise
+            raise ValidationOutOfMemory from error
+        return _read(loss), states
+
     def evaluate(self, examples: Examples) -> float:
         """The loss per target token."""
-        order = fixed_batches(examples, self.settings.batch_size)
         states: dict[int, States] = {}
         total = 0.0
-        for batch in ahead(self.feed.batch(examples, indices, step=0) for indices in order):
-            total += self.executor.run(batch, None, states := starting(batch, states))
+        for batch in ahead(self._validation_feed(examples).batches()):
+            loss, states = self._validate(batch, states)
+            total += loss
         return sum(self.world.share(total)) / int(examples.lengths[:, -1].sum())
 
     def predict(self, fields: Fields) -> np.ndarray:
@@ -162,6 +215,15 @@ class Trainer:
         return self.executor.predict(self.feed.given(fields, shape[1])).reshape(shape)
 
 
+def _read(x: tf.Tensor) -> Any:
+    """Brings a result to the host. This is where a step waits for its device."""
+    return x.numpy().tolist()
+
+
+@functools.cache
+def _device() -> str:
+    return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+
+
 def peak_bytes() -> int:
-    device = "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
-    return tf.config.experimental.get_memory_info(device)["peak"]
+    return tf.config.experimental.get_memory_info(_device())["peak"]

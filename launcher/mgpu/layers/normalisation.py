@@ -38,7 +38,9 @@ def all_normalised(products: Tensors, biases: Tensors, gains: Tensors, offsets: 
             d_gains = [d * unit for d, unit in zip(d_outputs, units, strict=True)]
             return [*d_xs, *_column_sums([*d_xs, *d_gains, *d_outputs])]
 
-        return [unit * gain + offset for unit, gain, offset in zip(units, gains, offsets, strict=True)], gradient
+        return [
+            unit * gain + offset for unit, gain, offset in zip(units, gains, offsets, strict=True)
+        ], gradient
 
     return list(run(*products, *biases, *gains, *offsets))
 
@@ -48,7 +50,10 @@ def _standardised(xs: Tensors) -> tuple[Tensors, Tensors]:
     # Both moments come from one pass. Measuring from the row's first element keeps them from cancelling.
     shifted = [x - x[:, :1] for x in xs]
     means, squares = _row_means(shifted, [x * x for x in shifted])
-    scales = [tf.math.rsqrt(tf.nn.relu(square - mean * mean) + _EPSILON) for mean, square in zip(means, squares, strict=True)]
+    scales = [
+        tf.math.rsqrt(tf.nn.relu(square - mean * mean) + _EPSILON)
+        for mean, square in zip(means, squares, strict=True)
+    ]
     return [(x - mean) * scale for x, mean, scale in zip(shifted, means, scales, strict=True)], scales
 
 

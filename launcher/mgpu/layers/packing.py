@@ -31,7 +31,10 @@ class Packing:
         """Of the packed tensors."""
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Tensors:
-        return [tf.concat([tensors[i] for i in group], -1) if group[1:] else tensors[group[0]] for group in self._groups]
+        return [
+            tf.concat([tensors[i] for i in group], -1) if group[1:] else tensors[group[0]]
+            for group in self._groups
+        ]
 
     def unpack(self, packed: Sequence[tf.Tensor]) -> Tensors:
         """The packed tensors may have gained leading axes."""

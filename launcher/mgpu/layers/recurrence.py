@@ -211,10 +211,14 @@ class _Loop:
             )
             parts = self.sum_packing.pack([wide(d_constants[index]) for index in self.summed])
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
-            factors = _write(factors, step, self.factor_packing.pack([x for _, *pair in products for x in pair]))
+            factors = _write(
+                factors, step, self.factor_packing.pack([x for _, *pair in products for x in pair])
+            )
             return (d_state, _write(d_inputs, time, d_input), sums), factors
 
-        carry, factors = _repeat(count, body, (carry, _arrays(self.factor_packing.specs, self.span)), self.span)
+        carry, factors = _repeat(
+            count, body, (carry, _arrays(self.factor_packing.specs, self.span)), self.span
+        )
         factors = self.factor_packing.unpack(_stack(factors))
         pairs = zip(self.multiplied, factors[::2], factors[1::2], strict=True)
         return carry, [_matrix_gradient(self.constants[index], x, dy) for index, x, dy in pairs]
@@ -245,7 +249,9 @@ class _Loop:
 
         d_state, d_inputs, sums = carry
         d_constants: list[Tensors] = [[] for _ in self.constants]
-        for index, part in zip(self.summed + self.multiplied, self.sum_packing.unpack(sums) + matrices, strict=True):
+        for index, part in zip(
+            self.summed + self.multiplied, self.sum_packing.unpack(sums) + matrices, strict=True
+        ):
             d_constants[index].append(tf.cast(part, self.constants[index].dtype))
         stacked = iter(_stack(d_inputs))
         return [

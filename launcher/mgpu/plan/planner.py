@@ -1,16 +1,15 @@
 """From a recipe and devices to a plan, and to other plans when that one fails."""
 
 import functools
-import itertools
 import os
 from dataclasses import replace
 
 import numpy as np
 
-from mgpu.data.order import longest, steps_per_epoch, training_batches
+from mgpu.data.order import longest
 from mgpu.data.prepared import Prepared, prepare
 from mgpu.engine.layout import SLOTS
-from mgpu.engine.split import ceil_div
+from mgpu.engine.padding import sampled_batches
 from mgpu.errors import InputError
 from mgpu.files import write_whole
 from mgpu.plan import cache
@@ -84,14 +83,9 @@ class Planner:
 
     def _problem(self) -> Problem:
         recipe, hardware, folder = self._recipe, self.hardware, self._data.folder
-        training, validation = self._task.examples(folder, "train"), self._task.examples(folder, "valid")
+        training = self._task.examples(folder, "train")
         assert training is not None
-        batch_size = min(recipe.train.batch_size, len(training.lengths))
-        steps = steps_per_epoch(training, batch_size)
-        stride = 1 if training.order == "shuffled" else ceil_div(steps, _SAMPLED_BATCHES)
-        sampled = itertools.islice(
-            training_batches(training, batch_size, 0, 0), 0, min(steps, stride * _SAMPLED_BATCHES), stride
-        )
+        sampled = sampled_batches(training, recipe.train.batch_size, _SAMPLED_BATCHES)
         batches = (training.lengths[indices] for indices in sampled)
         survey, rates = self._survey
         return Problem(
@@ -104,7 +98,7 @@ class Planner:
             xla=self._xla,
             slots=len(SLOTS[recipe.train.optimizer]),
             batch_size=recipe.train.batch_size,
-            longest=longest(training, validation),
+            longest=longest(training),
             batches=tuple(
                 Sampled(len(b), tuple(b.max(axis=0).tolist()), int(b[:, -1].sum())) for b in batches
             ),

@@ -70,9 +70,7 @@ class Choice:
     @functools.cached_property
     def splitter(self) -> Splitter:
         problem = self.problem
-        return Splitter(
-            self.layout, problem.batch_size, problem.longest, self.along_time, problem.xla == "blocks"
-        )
+        return Splitter(self.layout, problem.batch_size, problem.longest, self.along_time)
 
     @functools.cached_property
     def spans(self) -> list[range]:

@@ -24,11 +24,12 @@ class Load:
         self._problem, self._layout = problem, layout
         self._between_shards = links.between_shards(problem, layout)
         self._slowing = np.array([_UNTRANSPOSED if along_time and problem.xla == "kernels" else 1, 1, 1])
-        splitter = Splitter(layout, problem.batch_size, problem.longest, along_time, problem.xla == "blocks")
+        splitter = Splitter(layout, problem.batch_size, problem.longest, along_time)
+        static = problem.xla == "blocks"
         self._micros, self._tokens, shapes = [], [], []
         for batch in problem.batches:
-            lengths, count = splitter.padded(np.array(batch.lengths)), layout.microbatches
-            if layout.stages == 1 and not along_time:
+            lengths, count = np.array(batch.lengths), layout.microbatches
+            if layout.stages == 1 and not along_time and not static:
                 most_rows = (splitter.worst_rows * np.array(problem.longest) // lengths).min()
                 count = min(count, ceil_div(batch.rows, layout.data * int(most_rows)))
             rows = bucket(ceil_div(batch.rows, layout.data * (1 if along_time else count)))
