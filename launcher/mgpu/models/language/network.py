@@ -10,6 +10,9 @@ from mgpu.layers.cells import Recurrent
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import NOISE, Block, Link, Lookup, Loss, Network
 
+_SPAN = 256
+"""Time steps of a prompt that are read at once. Each has logits for the whole vocabulary."""
+
 
 def stack(embedding: Table, layers: Sequence[Recurrent], softmax: Softmax) -> Network:
     chain: list[Link] = [Lookup("words", embedding, ids="previous")]
@@ -38,5 +41,8 @@ class Predictor:
 
     def __call__(self, ids: np.ndarray | Sequence[int], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """After [time, rows] `ids`: the [rows, ids] log-probabilities of the next, and the state."""
-        result = self.advance(np.asarray(ids, np.int32).reshape(-1, state.shape[1]), state)
+        ids = np.asarray(ids, np.int32).reshape(-1, state.shape[1])
+        for start in range(0, len(ids), _SPAN):
+            result = self.advance(ids[start : start + _SPAN], state)
+            state = result["state"]
         return result["log_probabilities"].numpy(), result["state"].numpy()
