@@ -35,7 +35,7 @@ def _processor_seconds():
 
 @null_gpu.after_import("mgpu.engine.trainer")
 def _probe(module):
-    read, step, turn = module._read, module.Trainer.step, module.turn
+    read, step, turn = module._read, module.Trainer.step, module.Turns.turn
 
     def finite(x):
         found = read(x)
@@ -60,4 +60,4 @@ def _probe(module):
                 print(json.dumps(reading), file=file)
         return outcome
 
-    module._read, module.Trainer.step, module.turn = finite, probed_step, timed_turn
+    module._read, module.Trainer.step, module.Turns.turn = finite, probed_step, timed_turn

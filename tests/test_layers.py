@@ -89,7 +89,7 @@ def test_recurrence_matches_an_unrolled_loop(kind, options, reverse):
             results = tf.nest.flatten(run(cell, *arguments, reverse))
         return tf.add_n([tf.reduce_sum(tf.sin(x + i)) for i, x in enumerate(results)])
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=options.whole)
     def lean(weights, arguments):
         with tracing(options):
             total = score(recur, weights, arguments)

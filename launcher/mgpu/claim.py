@@ -36,6 +36,9 @@ def _compiler_settings(device: Device) -> dict[str, str]:
     compiler = _installed_compiler()
     # Left alone, TensorFlow prefers the system's ptxas, and that of CUDA 13 cannot compile for a V100.
     flags = _flag("xla_gpu_cuda_data_dir", compiler.locate_file("nvidia/cuda_nvcc")) if compiler else ""
+    # With this file, XLA compiles a kernel once for all of a rank's programs. mpirun removes the folder.
+    if os.path.isdir(scratch := os.environ.get("OMPI_FILE_LOCATION", "")):
+        flags += f" {_flag('xla_gpu_kernel_cache_file', Path(scratch, 'kernels'))}"
     # TensorFlow finds a program by its content alone, so all else that shapes the code names the folder.
     versions = metadata.version("tensorflow"), compiler and compiler.version
     folder = cache_path("programs", device.kind, versions, own)

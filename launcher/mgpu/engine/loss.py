@@ -104,7 +104,8 @@ class LossPasses:
         statistics: Tensors = []
         for tile in self._tiles:  # One after another, so that each is used while it is in cache.
             with tf.control_dependencies(statistics[-1:]), self._tracing(len(tile)):
-                scores, numbers = self._layer.score(hidden, *self._weights(tile), targets - tile.start)
+                rows, bias = self._weights(tile)
+                scores, numbers = self._layer.score(hidden, rows, bias, targets - tile.start)
             logits.append(scores)
             statistics.append(numbers)
         return hidden, self._layer.merge(tf.stack(statistics)), *logits

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
-from mgpu.claim import program_folder
 from mgpu.comm.world import World
 from mgpu.data.order import longest
 from mgpu.data.prepared import require_whole
@@ -26,7 +24,7 @@ from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Optimizer
 from mgpu.engine.padding import padded_lengths
 from mgpu.engine.passes import States
-from mgpu.engine.program_cache import turn
+from mgpu.engine.program_cache import Turns
 from mgpu.engine.rate import learning_rate
 from mgpu.engine.replay import Replay
 from mgpu.engine.saver import Saver
@@ -81,21 +79,14 @@ class Trainer:
         self._validation_feed = functools.cache(
             lambda examples: ValidationFeed(examples, self.feed, plan.validation_parts)
         )
-        self._passes, self._update, self._evaluate = (
-            self._passes_and_totals,
-            self.optimizer.apply,
-            self.executor.queue,
-        )
-        if static:
-            group = f"{world.share(uuid.uuid4())[0]} {plan.layout.place(world.rank)[0]}"
-            self._passes, self._update, self._evaluate = (
-                Replay(name, function, world.clock, lambda key: turn(program_folder(), f"{group} {key}"))
-                for name, function in (
-                    ("passes", self._passes),
-                    ("update", self._update),
-                    ("validation", self._evaluate),
-                )
-            )
+        turns = Turns(world, plan.layout.place(world.rank)[0])
+
+        def replayed(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            return Replay(name, function, world.clock, turns.turn) if static else function
+
+        self._passes = replayed("passes", self._passes_and_totals)
+        self._update = replayed("update", self.optimizer.apply)
+        self._evaluate = replayed("validation", self.executor.queue)
         self._parts: dict[str, Optimizer | Carry] = dict.fromkeys(self.optimizer.kinds, self.optimizer)
         self._shapes = dict.fromkeys(self._parts, self.store.shapes)
         self._carry = Carry(self._chain, plan, splitter, world.rank)

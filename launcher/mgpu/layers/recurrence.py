@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from mgpu.layers.packing import Packing
 from mgpu.layers.taps import Replay, Taps
@@ -111,6 +112,13 @@ class _Loop:
                 self._matrices[key] = tf.concat([values[one] for one in key], 1)
         return self._matrices[key]
 
+    def _apart(self, stored: Tensors) -> Tensors:
+        """Keeps XLA from fusing a step's kernels with the reads and writes of all steps' buffers.
+
+        The kernels then do not depend on the sequence's length, and those of one shape serve the others.
+        """
+        return list(xla.optimization_barrier(*stored)) if self.options.whole and stored else stored
+
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
         taps, inputs = Taps(join=self.join), _at(self.inputs, 0)
@@ -168,7 +176,7 @@ class _Loop:
             outputs = outputs and _write(outputs, time, values)
             if keep:
                 values = [*state, *taps.results]
-                kept = _write(kept, i, self.kept_packing.pack([values[j] for j in self.places]))
+                kept = _write(kept, i, self._apart(self.kept_packing.pack([values[j] for j in self.places])))
             return list(following), outputs, kept
 
         kept = _arrays(self.kept_packing.specs if keep else [], self.span)
@@ -205,15 +213,14 @@ class _Loop:
             (d_state, d_inputs, sums), factors = carry
             step = count - 1 - i
             time = self._time(first + step)
-            values = self.kept_packing.unpack(_at(kept, step))
+            values = self.kept_packing.unpack(self._apart(_at(kept, step)))
             d_input, d_state, d_constants, products = self._step_back(
                 _at(self.inputs, time), values, _at(d_outputs, time), d_state
             )
             parts = self.sum_packing.pack([wide(d_constants[index]) for index in self.summed])
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
-            factors = _write(
-                factors, step, self.factor_packing.pack([x for _, *pair in products for x in pair])
-            )
+            packed = self.factor_packing.pack([factor for _, *pair in products for factor in pair])
+            factors = _write(factors, step, self._apart(packed))
             return (d_state, _write(d_inputs, time, d_input), sums), factors
 
         carry, factors = _repeat(
