@@ -22,9 +22,9 @@ def python(*words, **options):
     return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, **options)
 
 
-def launch(folder, *words, status=0):
+def launch(folder, *words, status=0, **options):
     """Scripts print tracebacks of their own, which `helpers.mgpu` would take for mgpu's."""
-    result = python(*COMMAND[1:], "launch", *words, cwd=folder, timeout=1800)
+    result = python(*COMMAND[1:], "launch", *words, cwd=folder, timeout=1800, **options)
     assert result.returncode == status, result.stderr
     return result
 
@@ -52,5 +52,6 @@ def assert_as_in_python(folder, flags, *names):
     expected = plain_results(SCRIPTS / "several.py", *names)
     result = launch(folder, *flags.split(), SCRIPTS / "several.py", "--", *names)
     found = results(result.stdout)
-    assert {name: differences(found[name], expected[name]) for name in names} == {name: {} for name in names}
+    wrong = {name: errors for name in names if (errors := differences(found[name], expected[name]))}
+    assert not wrong, f"{wrong}\n{result.stderr}"
     return result.stderr

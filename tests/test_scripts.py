@@ -2,15 +2,13 @@
 
 import json
 import re
-import signal
-import subprocess
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
-from helpers import COMMAND, eventually, mgpu
-from scripting import SCRIPTS, launch, plain_results, python, results, script
+from helpers import mgpu
+from scripting import SCRIPTS, assert_as_in_python, launch, plain_results, python, results, script
 
 ON_THE_ENGINE = [
     "text_classifier",
@@ -21,10 +19,20 @@ ON_THE_ENGINE = [
     "subclassed",
     "masked",
     "half_precision",
+    "modes",
+    "clipped_probabilities",
 ]
 MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
 SAMPLE = {
-    "2": ["language_model", "several_outputs", "custom_step", "pairs", "variational"],
+    "2": [
+        "language_model",
+        "modes",
+        "clipped_probabilities",
+        "several_outputs",
+        "custom_step",
+        "pairs",
+        "variational",
+    ],
     "3": ["cnn"],
     "3 --layout data=3,vocab=3,microbatches=2 --set parallel.xla=none": ["seq2seq", "masked"],
 }
@@ -86,6 +94,34 @@ def test_a_model_that_runs_out_of_memory_in_keras_trains_under_the_same_cap(tmp_
     assert "out of memory" not in result.stderr
 
 
+FITS_ONLY_WHOLE = """
+import sys, keras, numpy as np
+class Wide(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.stack = [keras.layers.Dense(1024) for _ in range(20)]
+    def call(self, x):
+        for layer in self.stack:
+            x = layer(x)
+        return x
+model, x = Wide(), np.ones((int(sys.argv[1]), 1024), "float32")
+model.compile("sgd", "mse")
+print("started")
+try:
+    model.fit(x, x, batch_size=len(x), epochs=2, verbose=0)
+finally:
+    print("finally")
+"""
+
+
+def test_a_model_is_refused_for_memory_only_once_keras_has_failed_too(tmp_path):
+    words = ["--cpus", 1, "--memory", "220MiB", script(tmp_path, FITS_ONLY_WHOLE), "--"]
+    assert "Keras's own step" in launch(tmp_path, *words, 4).stderr
+    refused = launch(tmp_path, *words, 4096, status=2)
+    assert refused.stdout == "started\n"
+    assert "of memory on each device" in refused.stderr
+
+
 ONE_AFTER_ANOTHER = """
 import keras, numpy as np
 ids = np.random.randint(60_000, size=(16, 9))
@@ -111,94 +147,21 @@ def test_a_script_without_fit_runs_once_with_its_arguments_and_is_no_success(tmp
     assert "never called keras.Model.fit" in result.stderr
 
 
-REFUSED = """
-import keras, numpy as np, tensorflow as tf
-from mgpu.script.request import Halt
-
-class Centre(keras.Layer):
-    def call(self, x):
-        return x - keras.ops.mean(x, axis=0)
-
-class Spread(keras.Layer):
-    def call(self, x):
-        self.add_loss(keras.ops.std(x))
-        return x
-
-class Keeper(keras.Model):
-    def __init__(self):
-        super().__init__()
-        self.dense = keras.layers.Dense(1)
-
-    def call(self, x):
-        self.size = keras.ops.mean(y := self.dense(x))
-        return y
-
-    def compute_loss(self, *arguments, **options):
-        return self.size
-
-def stack(*layers):
-    return keras.Sequential([keras.layers.Dense(3), *layers, keras.layers.Dense(1)])
-
-def in_numpy(y, p):
-    return tf.reshape(tf.numpy_function(lambda p: p.mean(), [p], tf.float32), [])
-
-x = np.random.rand(8, 4, 2)
-cases = [(stack(Centre()), {}), (stack(Spread()), {}), (Keeper(), {}), (stack(), {"run_eagerly": True})]
-for model, options in [*cases, (stack(), {"metrics": [in_numpy]})]:
-    model.compile("sgd", "mse", **options)
-    try:
-        model.fit(x, x[..., :1], verbose=0)
-    except Halt as halt:
-        print(halt.args[0])
-model = keras.Sequential([keras.Input(batch_shape=x.shape), keras.layers.SimpleRNN(1, stateful=True)])
-model.compile("sgd", "mse")
-try:
-    model.fit(x, x[:, 0, 0], batch_size=8)
-except Exception:
-    print("swallowed")
-"""
-
-
-def test_what_cannot_be_split_exactly_is_refused_before_training(tmp_path):
-    result = launch(tmp_path, "--cpus", 2, script(tmp_path, REFUSED), status=2)
-    causes = ["depends on the others", "not a sum or mean", "in an attribute", "eagerly", "back into Python"]
-    for cause, line in zip(causes, result.stdout.splitlines(), strict=False):
-        assert cause in line
-    assert "swallowed" not in result.stdout
-    assert "back into Python" in result.stdout
-    assert "carries state from batch to batch" in result.stderr
-    assert "launch it on one device" in result.stderr
-
-
-INTERRUPTED = """
-import keras, numpy as np
-x = np.random.default_rng().integers(1000, size=(64, 2))
-model = keras.Sequential([keras.Input((2,)), keras.layers.Embedding(1000, 4), keras.layers.Dense(1)])
-model.compile("adam", "mse")
-before = model.evaluate(x, x / 1000, verbose=0)
-try:
-    touch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: open("started", "w").close())
-    model.fit(x, x / 1000, epochs=10**6, verbose=0, callbacks=[touch])
-except KeyboardInterrupt:
-    model.save("model.keras")
-assert keras.models.load_model("model.keras").evaluate(x, x / 1000, verbose=0) < before
-print("saved")
-"""
-
-
-def test_ctrl_c_reaches_the_script_which_can_save_what_it_has_trained(tmp_path):
-    command = [*COMMAND, "launch", "--cpus", "2", script(tmp_path, INTERRUPTED)]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        eventually(lambda: (tmp_path / "started").exists() or process.poll() is not None)
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=120)[0] == "saved\n"
-    assert process.returncode == 128 + signal.SIGINT
+def test_masks_callbacks_and_layers_that_mix_rows_train_as_in_python(tmp_path):
+    notes = assert_as_in_python(tmp_path, "--cpus 2", "attention_masks", "changed_outside", "mixing_rows")
+    for name in ("attended", "residual", "clipped", "followed", "on_batch", "raw_variable"):
+        assert f"{name} trains with data=" in notes
+    for name in ("class_weights", "momentum", "rare_labels", "silent_sum"):
+        assert f"{name} trains on 2 whole copies" in notes
+    for name in ("zero_head", "spread", "keeper", "stateful", "clipped_gradient"):
+        assert f"{name} trains with Keras's own step on one device" in notes
+    assert "centred_later is evaluated on one device" in notes
 
 
 def test_a_scripts_error_is_shown_once_as_python_would(tmp_path):
     result = launch(tmp_path, "--cpus", 1, script(tmp_path, "x = 1\nraise KeyError('lost')\n"), status=1)
     assert result.stderr.count("KeyError: 'lost'") == 1
-    assert re.findall(r'File "(.*)", line (\d+)', result.stderr) == [("train.py", "2")]
+    assert re.findall(r'File "(.*)", line (\d+)', result.stderr) == [(str(tmp_path / "train.py"), "2")]
 
 
 @pytest.mark.parametrize(

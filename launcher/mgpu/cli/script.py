@@ -2,6 +2,7 @@
 
 import re
 import sys
+import uuid
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from mgpu.cli.console import say
 from mgpu.cli.launch import choose_transport, run_folder
 from mgpu.cli.options import Options, layout_overrides
 from mgpu.cluster.supervisor import OutOfMemory, supervise
+from mgpu.cluster.watchdog import Lost
 from mgpu.errors import InputError, MgpuError
 from mgpu.job import Job
 from mgpu.plan.report import Report
 from mgpu.recipe.load import explain, parse_yaml
 from mgpu.recipe.settings import Parallel
+from mgpu.script import signals
+from mgpu.script.originals import Originals
 from mgpu.script.request import Request
 from mgpu.units import size
 
@@ -55,15 +59,17 @@ def launch(
     if steps or options.profile:
         raise InputError(f"{'--steps' if steps else '--profile'} does not apply to a script. Leave it out.")
     devices, hardware, where = options.devices()
+    run = run_folder(words[0], out)
     request = Request(
         words=words,
         folder=Path.cwd(),
+        stdin=Path("/proc/self").resolve() / "fd/0",
         horovod=bool(re.search(rb"(?m)^(import|from)\s+horovod\b", Path(words[0]).read_bytes())),
         pins=_pins(options),
         hardware=hardware,
         dry_run=dry_run,
+        originals=run.path / f"originals-{uuid.uuid4().hex[:8]}",
     )
-    run = run_folder(words[0], out)
     if run.checkpoints.steps():
         raise InputError(f"{run.path} holds a recipe's run. Choose another --out.")
 
@@ -72,7 +78,11 @@ def launch(
     with run.claimed():
         (run.path / "logs").mkdir(exist_ok=True)
         say(f"Devices: {where}")
-        end = _run(job, request)
+        try:
+            with signals.recorded(run.path):
+                end = _run(job, request)
+        finally:
+            Originals(request.originals).restore()  # They are gone by now if the script has trained.
         if end["reason"] == "plan":
             plan.require_fit(report := _report(job))
             plan.show(report, where)
@@ -99,6 +109,8 @@ def _run(job: Job, request: Request) -> dict[str, Any]:
                 stream = (sys.stdout if event["stream"] == 1 else sys.stderr).buffer
                 stream.write(event["text"].encode("latin-1"))
                 stream.flush()
+            case "stepped":
+                kinds.discard("doubtful")
             case "note":
                 say(f"mgpu: {event['text']}", "yellow")
             case "plan":
@@ -108,6 +120,7 @@ def _run(job: Job, request: Request) -> dict[str, Any]:
                     f"mgpu: {event['model']} trains with {plan.summary(report)}; up to {peak} a device",
                     "yellow",
                 )
+                plan.say_gain(report)
 
     while True:
         if request.horovod and not find_spec("horovod"):
@@ -124,6 +137,11 @@ def _run(job: Job, request: Request) -> dict[str, Any]:
             say(f"mgpu: {error} The script starts again, with a leaner plan.", "yellow")
             request.failures += 1
             continue
+        except Lost as error:
+            if "doubtful" not in kinds:
+                raise
+            say(f"mgpu: {error}", "yellow")  # Some of TensorFlow's kernels crash when memory runs out.
+            return {"reason": "plan"}
         if end["reason"] != "horovod":
             return end
         say("mgpu: The script imports Horovod, so it starts again on every rank.", "yellow")

@@ -33,6 +33,12 @@ def pick_rows(structure: Any, pick: Callable[[tf.Tensor], tf.Tensor]) -> Any:
     return tf.nest.map_structure(picked, structure)
 
 
+def forward(model: keras.Model, data: Any, training: bool = True) -> Any:
+    """The call that Keras's own step makes."""
+    x = keras.utils.unpack_x_y_sample_weight(data)[0]
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
 def count_rows(structure: Any) -> tf.Tensor:
     return tf.shape(next(x for x in tf.nest.flatten(structure) if tf.is_tensor(x) and x.shape.rank))[0]
 
@@ -80,7 +86,19 @@ class Isolated:
     @property
     def figures(self) -> list[tf.Tensor]:
         """What the call made of all its rows together: added losses, and changes to its state."""
-        return [*(x for _, x in self.losses), *(x - v.value for v, x in self.others)]
+        return [*(x for _, x in self.losses), *(_increase(v, x) for v, x in self.others)]
+
+
+def _increase(variable: keras.Variable, new: tf.Tensor) -> tf.Tensor:
+    """What was added to the variable. The terms are taken from the graph, where it shows them."""
+    handle, terms = new.graph.capture(variable._value.handle), []
+    rest = new
+    while rest.op.type == "AddV2":
+        rest, term = rest.op.inputs
+        terms.append(term)
+    if terms and rest.op.type == "ReadVariableOp" and rest.op.inputs[0] is handle:
+        return sum(terms, tf.zeros(new.shape, new.dtype))
+    return new - variable.value
 
 
 def weight_values(model: keras.Model) -> list[tuple[keras.Variable, tf.Tensor]]:

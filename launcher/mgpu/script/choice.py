@@ -13,6 +13,7 @@ from mgpu.errors import InputError
 from mgpu.files import write_whole
 from mgpu.recipe.settings import Parallel
 from mgpu.script import losses, planning
+from mgpu.script.calls import forward
 from mgpu.script.crew import Crew
 from mgpu.script.division import Division
 from mgpu.script.driver import Driver
@@ -22,18 +23,13 @@ from mgpu.script.outline import Outline
 from mgpu.script.request import Halt, Request
 from mgpu.script.rule import Rule
 from mgpu.script.sending import for_training
-from mgpu.script.trial import Findings, examine
+from mgpu.script.trial import Findings, examine, examine_call
 
 Session = Driver | Mirror
 
 
 def overridden(model: keras.Model, *names: str) -> list[str]:
     return [n for n in names if getattr(getattr(model, n), "__func__", None) is not getattr(keras.Model, n)]
-
-
-def _forward(model: keras.Model, data: Any) -> Any:
-    x = keras.utils.unpack_x_y_sample_weight(data)[0]
-    return model(x, training=True) if model._call_has_training_arg else model(x)
 
 
 def _require_stock_step(model: keras.Model, data: Any) -> None:
@@ -57,10 +53,16 @@ def _engine_traces() -> Iterator[None]:
         raise Unsplittable(f"it cannot be cut into blocks ({type(error).__name__}: {cause})") from error
 
 
+class _Crowded(Exception):
+    """The model has its best chance to fit with Keras's own step."""
+
+
 class Chooser:
     def __init__(self, crew: Crew, request: Request, run: Path, report: Callable[..., None]) -> None:
         self._crew, self._request, self._run, self._report = crew, request, run, report
         self._said: set[str] = set()
+        self.doubtful = False
+        """The latest choice was made since no plan fits, and may well run out of memory."""
         self._pinned = request.pins not in (Parallel(), Parallel(data=crew.world.size))
 
     def say(self, text: str) -> None:
@@ -76,7 +78,7 @@ class Chooser:
                 model.train_step(data)
                 return
             x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
-            predictions = _forward(model, data)
+            predictions = forward(model, data)
             model._compute_loss(x, y, predictions, weights)
             model.compute_metrics(x, y, predictions, weights)
 
@@ -85,10 +87,13 @@ class Chooser:
 
     def choose(self, model: keras.Model, data: Any, specs: list[tf.TensorSpec]) -> Session | None:
         ranks, asked = self._crew.world.size, self._pinned or self._request.failures > 0
-        custom, forward = overridden(model, "train_step", "compute_loss"), functools.partial(_forward, model)
+        custom = overridden(model, "train_step", "compute_loss")
         findings = functools.cache(
-            lambda: examine(model.train_step, data) if custom else examine(forward, data, unused=model)
+            lambda: examine(model.train_step, data) if custom else examine_call(model, data, training=True)
         )
+        self.doubtful = False
+        if self._crew.broken or self._crew.dismissed:
+            return self._leave_to_keras(model, ", because the other ranks have stopped")
         if model.run_eagerly or model._distribute_strategy:
             if ranks > 1 or asked:
                 raise Unsplittable(
@@ -99,6 +104,8 @@ class Chooser:
         try:
             if driver := self._drive(model, data, specs, findings, asked):
                 return driver
+        except _Crowded:
+            return self._leave_to_keras(model, ", because no split of it would fit the memory")
         except Unsplittable as obstacle:
             because = f", because {obstacle}"
             if asked:
@@ -108,14 +115,21 @@ class Chooser:
                 text = f"{model.name} needs all its weights and one pass on each device, because {obstacle}."
                 raise Halt(InputError(f"{text} {way}.")) from None
         if ranks == 1:
-            self.say(f"{model.name} trains with Keras's own step{because}.")
-            return None
+            return self._leave_to_keras(model, because)
+        if not findings().means:
+            return self._leave_to_keras(model, f", because {findings().obstacles}")
         mirror = Mirror(self._crew, model, findings(), data)
         self.say(f"{model.name} trains on {ranks} whole copies, each on a share of the batch{because}.")
         for other, reason in findings().unsplittable.items():
             self.say(f"Every device runs the model {other.name} on the whole batch, because {reason}.")
         self._say_differences(model, findings())
         return mirror
+
+    def _leave_to_keras(self, model: keras.Model, because: str) -> Session | None:
+        """There is no session then."""
+        where = " on one device, while the others wait" if self._crew.world.size > 1 else ""
+        self.say(f"{model.name} trains with Keras's own step{where}{because}.")
+        return None
 
     def _drive(
         self, model: keras.Model, data: Any, specs: Any, findings: Callable[[], Findings], asked: bool
@@ -128,27 +142,30 @@ class Chooser:
             first = Division(Outline.static(model, data))
             if not (asked or planning.gains(first, request)):
                 return None
-            if findings().normalises:
-                raise Unsplittable("batch normalisation needs all rows at once")
-            if findings().means.get(model) != [[]]:
-                raise Unsplittable(findings().unsplittable.get(model, "a layer adds a loss or keeps a state"))
+            findings().require_rows_alone(model)
             if not first.loss:
                 losses.require_additive(model, data)
-            problem = planning.problem(first, data, sum(i is not None for i, _ in rule.owners(1)), request)
+            slots = sum(index is not None for index, _ in rule.owners(1))
+            problem = planning.problem(first, data, slots, request)
         report = planning.plan(problem, request)
-        plain = planning.keras_bytes(first.outline, problem.devices)
-        if not (report.fits or asked) and plain < problem.memory:
+        write_whole(self._run / "plan.json", report.model_dump_json(indent=1))
+        if not (report.fits or asked) and planning.may_fit_whole(first.outline, slots, request):
+            self.doubtful = planning.keras_bytes(first.outline, problem.devices) > problem.memory
+            if self.doubtful:
+                self._report("doubtful")
+                self.say(
+                    f"No plan for {model.name} fits the memory. Its first step will tell if it fits whole."
+                )
+                if not planning.copies_save_memory(first.outline, problem.devices):
+                    raise _Crowded
             return None
         with _engine_traces():
             division = Division(Outline(model, data, specs, training=True))
             chain = for_training(division.chain, report)
-        write_whole(self._run / "plan.json", report.model_dump_json(indent=1))
         if request.dry_run or not report.fits:
             raise Halt("plan")
         self._report("plan", model=model.name)
         self._say_differences(model, findings())
-        if division.projection and division.projection.clips:
-            self.say("The sharded loss keeps probabilities below 1e-7, which Keras would clip here.")
         return Driver(self._crew, division, chain, rule, report, data)
 
     def _say_differences(self, model: keras.Model, findings: Findings) -> None:

@@ -90,8 +90,8 @@ class Division:
     def _lookup(self, step: Step) -> Lookup:
         layer, name = step.layer, step.writes[0]
         ids = tf.cast(self._values[next(iter(step.reads.values()))], tf.int32)
-        ids = tf.where(ids < 0, ids + layer.input_dim, ids)
-        self._field(f"{name} ids", tf.where(ids < 0, layer.input_dim, ids))
+        from_the_end = (ids < 0) & (ids >= -layer.input_dim)
+        self._field(f"{name} ids", tf.where(from_the_end, ids + layer.input_dim, ids))
         self.limits[f"{name} ids"] = layer.input_dim, layer.name
         return Lookup(name, self._table(layer.name, layer.embeddings, False), f"{name} ids")
 

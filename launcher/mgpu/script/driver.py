@@ -14,8 +14,7 @@ from keras.src.backend.common.masking import set_keras_mask
 from mgpu.checkpoints import WEIGHTS
 from mgpu.engine.chain import Chain
 from mgpu.engine.layout import Plan
-from mgpu.errors import InputError
-from mgpu.model import Fields
+from mgpu.model import PADDING, Fields
 from mgpu.plan.report import Report
 from mgpu.script import dealing, losses, variables
 from mgpu.script.crew import Crew
@@ -25,6 +24,7 @@ from mgpu.script.outline import Outline
 from mgpu.script.rule import Key, Order, Rule, state, unwrapped
 from mgpu.script.sending import for_evaluation
 from mgpu.script.share import Share
+from mgpu.script.trial import examine_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +80,15 @@ class Driver:
 
     def _send(self, everything: bool = False) -> None:
         for key, (variable, transposed) in self._places.items():
-            if everything or variable._touched:
-                values = variable.numpy()
+            if variables.was_used(variable) or everything:
+                with variables.unwatched():
+                    values = variable.numpy()
                 self._crew.call("load", key, np.ravel(values.T if transposed else values))
-                variable._touched = False
 
     def _route(self, data: Any, specs: Sequence[tf.TensorSpec], training: bool) -> _Route:
         key = training or (outline_of(data), *specs)
         if key not in self._routes:
+            examine_call(self._model, data, training).require_rows_alone(self._model)
             division = Division(Outline(self._model, data, specs, training))
             if [link.name for link in division.chain.links] != list(self._plan.stage_of):
                 raise Unsplittable("it is cut differently for these batches")
@@ -150,7 +151,7 @@ class Driver:
             variables.outdate(variable, source)
 
     def release(self) -> None:
-        """The script may run functions that were traced earlier, and that use the weights unseen."""
+        """Brings the weights up to date, also for a `tf.data` pipeline, which would read them unseen."""
         for variable in self._weights:
             variables.refresh(variable)
 
@@ -164,6 +165,8 @@ class Driver:
 def _fields(division: Division, data: Any) -> Fields:
     fields = dict(zip(division.fields, (x.numpy() for x in division.prepare(*leaves(data))), strict=True))
     for name, (size, layer) in division.limits.items():
-        if fields[name].max(initial=0) >= size:
-            raise InputError(f"A batch has an id outside the {size} of the layer {layer}.")
+        outside = fields[name][(fields[name] >= size) | (fields[name] < PADDING)]
+        if outside.size:
+            text = f"A batch has the id {outside[0]}, which is not in [0, {size}) for the layer {layer}."
+            raise tf.errors.InvalidArgumentError(None, None, text)
     return fields

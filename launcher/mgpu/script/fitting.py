@@ -2,11 +2,10 @@
 
 import itertools
 import random
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -16,6 +15,7 @@ from mgpu.script.choice import Chooser, Session, overridden
 from mgpu.script.crew import Crew
 from mgpu.script.driver import Driver
 from mgpu.script.graphs import Unsplittable, leaves, outline_of
+from mgpu.script.originals import Originals
 from mgpu.script.request import Halt, Request
 
 
@@ -23,28 +23,54 @@ class Fitting:
     """One model at a time is on the ranks. It stays there until another, or other batches, need them."""
 
     def __init__(
-        self, crew: Crew, request: Request, run: Path, report: Callable[..., None], stop: threading.Event
+        self,
+        crew: Crew,
+        request: Request,
+        run: Path,
+        report: Callable[..., None],
+        leave: Callable[[Halt], NoReturn],
     ) -> None:
-        self._crew, self._request, self._report, self._stop = crew, request, report, stop
+        """`leave` ends the process at once."""
+        self._crew, self._request, self._report, self._leave = crew, request, report, leave
+        self.signals, self.dry_run = crew.signals, request.dry_run
+        self.originals = Originals(request.originals)
+        self.originals.watch()
+        self.originals.keeping = request.dry_run
         self._chooser = Chooser(crew, request, run, report)
         self._session: Session | None = None
         self._compiled: Any = None
         """What `compile` made for the model that the session is for."""
         self._batches: Any = None
+        self._evaluates = True
+        """The session can run the model's evaluation too."""
         self.opened, self.inside, self._stepped = False, False, False
 
     def release(self) -> None:
         """The script is about to go on with code of its own."""
-        if self._session and not self._crew.broken:
+        if self._session:
             self._session.release()
 
     def close(self) -> None:
-        session, self._session, self._compiled = self._session, None, None
-        if session and not self._crew.broken:
-            session.close()
+        with self._crew.undisturbed():
+            session, self._session, self._compiled = self._session, None, None
+            if session:
+                session.close()
+
+    def halt(self, halt: Halt) -> NoReturn:
+        """A script that has trained nothing has nothing to save, and its `finally` could only do harm."""
+        if not self._stepped:
+            self._leave(halt)
+        self.originals.restore()
+        raise halt
 
     def note_update(self) -> None:
-        if not self.inside and self._crew.world.size > 1:
+        if self.inside:
+            return
+        if self.dry_run:
+            self._chooser.say("The script trains outside `fit`, on one device. The dry run stops there.")
+            self._leave(Halt("done"))
+        self._stepped = True
+        if self._crew.world.size > 1:
             self._chooser.say("The script trains outside `fit`. That uses one device, and the others wait.")
 
     @contextmanager
@@ -56,27 +82,30 @@ class Fitting:
             yield
             return
         if training:
+            if self.signals.terminated:  # The script has taken it for Ctrl-C, and gone on.
+                self._leave(Halt("done"))
             self.release()
+            self.originals.keeping = True  # Callbacks empty their files before the model can be refused.
         getattr(model, f"make_{name}")()
         own, fresh, before = getattr(model, name), training, self.inside
 
         def function(iterator: Any) -> Any:
             nonlocal fresh
+            if not hasattr(iterator, "element_spec"):  # A callback has called `train_on_batch`.
+                return own(iterator)
             logs = None
             for given in itertools.islice(iterator, model.steps_per_execution):
                 data = tf.nest.map_structure(_unless_optional, given)
-                if self._stop.is_set():
-                    self._stop.clear()
-                    raise KeyboardInterrupt
-                # A callback may have fitted another model meanwhile.
-                if fresh or (training and self._compiled is not model._loss_tracker):
-                    self._open(model, data, _specs(iterator, data))
+                with self.signals.held(), self._halting():
+                    with self._crew.undisturbed():
+                        # A callback may have fitted another model meanwhile.
+                        if fresh or (training and self._compiled is not model._loss_tracker):
+                            self._open(model, data, _specs(iterator, data), own)
+                        logs = self._step(model, data, iterator, training)
+                    logs = own(iter([data])) if logs is None else logs
+                    if fresh:
+                        self._note_first_step()
                     fresh = False
-                logs = self._step(model, data, iterator, training)
-                logs = own(iter([data])) if logs is None else logs
-                if training and not self._stepped:
-                    self._stepped = True
-                    self._report("stepped")
             if logs is None:
                 raise StopIteration
             return logs
@@ -89,12 +118,33 @@ class Fitting:
             self.inside = before
             if getattr(model, name) is function:
                 setattr(model, name, own)
-            if training:
-                self.release()
+            if training and not self.dry_run:
+                self.originals.discard()
+        if training:
+            self.release()
+
+    def _note_first_step(self) -> None:
+        self.originals.discard()
+        self._chooser.doubtful, self._stepped = False, True
+        self._report("stepped")
+
+    @contextmanager
+    def _halting(self) -> Iterator[None]:
+        try:
+            yield
+        except Halt as halt:
+            self.halt(halt)
+        except Exception as error:
+            self._compiled = None  # Half a step is left on the ranks, so a later one needs a new session.
+            if self._chooser.doubtful and isinstance(error, tf.errors.ResourceExhaustedError):
+                self.halt(Halt("plan"))
+            raise
 
     def _step(self, model: keras.Model, data: Any, iterator: Any, training: bool) -> Any:
         """Returns None if the step is left to Keras."""
-        if not self._session:
+        if not self._session or self._compiled is not model._loss_tracker:
+            return None
+        if not (training or self._evaluates):
             return None
         try:
             if not training and isinstance(self._session, Driver) and overridden(model, "test_step"):
@@ -104,14 +154,17 @@ class Fitting:
             if training:
                 raise _refusal(model, obstacle) from None
             self._chooser.say(f"{model.name} is evaluated on one device, because {obstacle}.")
-            return self.release()
+            self._evaluates = False
+            return None
 
-    def _open(self, model: keras.Model, data: Any, specs: list[tf.TensorSpec]) -> None:
-        batches = (outline_of(data), specs, leaves(data)[0].shape[0], model.optimizer)
+    def _open(self, model: keras.Model, data: Any, specs: list[tf.TensorSpec], own: Any) -> None:
+        """`own` is Keras's step, which the script replaces when it wants a new trace."""
+        batches = (outline_of(data), specs, leaves(data)[0].shape[0], model.optimizer, own)
         if self._compiled is model._loss_tracker and self._batches == batches:
             return
         self.close()
         self._report("fit")
+        self._evaluates = True
         self._chooser.build(model, data)
         chance = random.getstate()  # Keras draws its seeds from it, so the script must find it unchanged.
         try:

@@ -32,6 +32,10 @@ def _preceded(owner: type, name: str, first: Callable[[], None]) -> None:
     setattr(owner, name, wrapper)
 
 
+def _uninterrupted(owner: type, name: str, fitting: Fitting) -> None:
+    setattr(owner, name, fitting.signals.held()(getattr(owner, name)))
+
+
 def install(fitting: Fitting) -> None:
     fit, evaluate = keras.Model.fit, keras.Model.evaluate
 
@@ -40,7 +44,9 @@ def install(fitting: Fitting) -> None:
         call = inspect.signature(fit).bind(model, *args, **kwargs)
         given = call.arguments.get("callbacks")
         release = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: fitting.release())
-        if isinstance(given, keras.callbacks.CallbackList):
+        if fitting.dry_run:
+            call.arguments.update(callbacks=None, verbose=0)
+        elif isinstance(given, keras.callbacks.CallbackList):
             given.callbacks.insert(0, release)
         else:
             call.arguments["callbacks"] = [release, *keras.tree.flatten(given or [])]
@@ -55,6 +61,8 @@ def install(fitting: Fitting) -> None:
     keras.Model.fit, keras.Model.evaluate = fit_on_all, evaluate_on_all
     for name in _ON_ONE_DEVICE:
         _preceded(keras.Model, name, fitting.release)
+    for name in ("save", "save_weights"):
+        _uninterrupted(keras.Model, name, fitting)
     _preceded(keras.Optimizer, "apply", fitting.note_update)
     for module, names in _DEVICE_SETTINGS:
         for name in names.split():

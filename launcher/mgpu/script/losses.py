@@ -6,7 +6,6 @@ from typing import Any
 from unittest.mock import patch
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.losses.loss import reduce_weighted_values
@@ -14,9 +13,9 @@ from keras.src.losses.losses import LossFunctionWrapper
 
 from mgpu.layers.tracing import bound
 from mgpu.model import PADDING
-from mgpu.script.calls import pick_rows
-from mgpu.script.graphs import Unsplittable
-from mgpu.script.trial import alike
+from mgpu.script.batch_axis.facts import PerRow, is_zero, summed_power
+from mgpu.script.graphs import Unsplittable, leaves, like, traced
+from mgpu.script.trial import any_rows, where
 
 _SPARSE = keras.losses.sparse_categorical_crossentropy
 
@@ -62,8 +61,8 @@ class Term:
         ones = tf.ones(tf.shape(classes))
         total = reduce_weighted_values(ones, self.sample_weight, self._mask(), self.loss.reduction, "float32")
         count, ignored = self.prediction.shape[-1], (self.sparse or {}).get("ignore_class")
-        outside = count if ignored is None else tf.where(classes == ignored, PADDING, count)
-        classes = tf.where((classes < 0) | (classes >= count), outside, classes)
+        wrong = tf.where(classes == PADDING, count, classes)  # It must not pass for padding.
+        classes = wrong if ignored is None else tf.where(classes == ignored, PADDING, wrong)
         return classes if mask is None else tf.where(mask, classes, PADDING), tf.gradients(total, ones)[0]
 
 
@@ -113,23 +112,25 @@ def only_accuracy(model: keras.Model) -> bool:
 
 
 def require_additive(model: keras.Model, data: Any) -> None:
-    """Compares a few rows with their two parts. A loss over pairs, or a metric of the batch, differs."""
-    x, y, weights = pick_rows(keras.utils.unpack_x_y_sample_weight(data), lambda x: x[:4])
-    with bound([], []):
-        whole = y, weights, model(x)
-    parts = [whole, pick_rows(whole, lambda x: x[:1]), pick_rows(whole, lambda x: x[1:])]
-    for group in zip(*(terms(model, *part) for part in parts), strict=True):
-        loss = group[0].loss
-        values = [loss.call(*(tf.cast(x, loss.dtype) for x in (t.truth, t.prediction))) for t in group]
-        masks = get_keras_mask(values[0]) is not None and group[0].sparse is None
-        if (
-            masks
-            or not values[0].shape.rank
-            or not np.any(values[0])
-            or not alike(tf.concat(values[1:], 0), values[0])
-        ):
-            raise Unsplittable(f"the loss {loss.name} is not one value for each example")
-    changes = (metric_changes(model, *part) for part in parts)
-    for variable, total, one, other in zip(metric_variables(model), *changes, strict=True):
-        if not alike(one + other, total):
-            raise Unsplittable(f"the metric {variable.path.partition('/')[0]} is not a sum over examples")
+    """Each loss must be a value for each example, and each metric must keep sums over examples."""
+
+    def check(*flat: tf.Tensor) -> None:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(like(data, flat))
+        with bound([], []):
+            whole, follower = any_rows((y, weights, model(x)))
+        for term in terms(model, *whole):
+            loss = term.loss
+            if type(loss).__call__ is not keras.Loss.__call__:
+                raise Unsplittable(f"the loss {loss.name} has its own __call__")
+            pair = (term.truth, term.prediction)
+            values = loss.call(*tf.nest.map_structure(lambda x, to=loss.dtype: tf.cast(x, to), pair))
+            masks = get_keras_mask(values) is not None and term.sparse is None
+            fact = follower.fact(values)
+            if masks or not isinstance(fact, PerRow) or fact.axis:
+                raise Unsplittable(f"the loss {loss.name} is not one value for each example{where(fact)}")
+        for variable, change in zip(metric_variables(model), metric_changes(model, *whole), strict=True):
+            name, fact = variable.path.partition("/")[0], follower.fact(change)
+            if not is_zero(change) and summed_power(fact) != 0:
+                raise Unsplittable(f"the metric {name} is not a sum over examples{where(fact)}")
+
+    traced(check, [*map(tf.TensorSpec.from_tensor, leaves(data))])

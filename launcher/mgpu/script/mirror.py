@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mgpu.comm.world import World
 from mgpu.script import variables
-from mgpu.script.calls import intercepted, seeds
+from mgpu.script.calls import intercepted
 from mgpu.script.crew import Crew
 from mgpu.script.graphs import Program, Unsplittable, leaves, nodes, outline_of, traced
 from mgpu.script.rows import OWN_SCOPE, SEED_STRIDE, Rows, total_of
@@ -76,8 +76,7 @@ class Mirror:
 
     def _function(self, step: Callable[[Any], Any], findings: Findings) -> Any:
         if not findings.means:
-            reasons = [f"in the model {model.name}, {why}" for model, why in findings.unsplittable.items()]
-            raise Unsplittable("; ".join(reasons) or "its step calls no keras.Model")
+            raise Unsplittable(findings.obstacles)
 
         def split(data: Any, rank: tf.Tensor) -> Any:
             graph = tf.compat.v1.get_default_graph()
@@ -113,8 +112,6 @@ class Mirror:
         self._crew.call("learn", key, program, [*map(id, used)], values)
         self._sent |= new
         replica.steps[key] = concrete
-        owners = [self._model, *(x for x in vars(self._model).values() if isinstance(x, keras.Optimizer))]
-        self._watched = [*(v for owner in owners for v in owner.variables), *seeds(self._model)]
         return key
 
     def _prepare(self, data: Any, training: bool) -> int:
@@ -130,18 +127,15 @@ class Mirror:
 
     def step(self, data: Any, specs: Any, training: bool) -> Any:
         key = self._prepare(data, training)
-        looked_at = {id(v._value) for v in variables.touched(self._watched)}
-        changed = {
-            name: x.numpy()
-            for name, x in self._sent.items()
-            if isinstance(x, tf.Variable) and (self._everything or name in looked_at or not x.shape.rank)
-        }
-        self._everything = False
-        others = (key, [x.numpy() for x in leaves(data)], changed)
-        return self._crew.deal("step", [(key, [data], {}), *[others] * (self._crew.world.size - 1)])[0]
+        sent = [(name, x) for name, x in self._sent.items() if isinstance(x, tf.Variable)]
+        with variables.unwatched():
+            changed = {name: x.numpy() for name, x in sent if variables.was_used(x) or self._everything}
+            self._everything = False
+            others = (key, [x.numpy() for x in leaves(data)], changed)
+            return self._crew.deal("step", [(key, [data], {}), *[others] * (self._crew.world.size - 1)])[0]
 
     def release(self) -> None:
-        """The script may change anything now. Sending it all again also ends any drift from rounding."""
+        """Sending everything again ends any drift from rounding."""
         self._everything = True
 
     def close(self) -> None:

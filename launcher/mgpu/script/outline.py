@@ -6,10 +6,14 @@ from typing import Any, Self
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.models import functional
 from keras.src.models.functional import Functional, unpack_singleton
 
 from mgpu.engine.cut import descendants
+from mgpu.script.batch_axis.facts import PerRow, is_fixed
+from mgpu.script.batch_axis.follow import Follower
 from mgpu.script.graphs import Program, Unsplittable, leaves, like, traced
 from mgpu.script.losses import Term, terms
 
@@ -36,9 +40,12 @@ class Step:
     def weights(self) -> list[keras.Variable]:
         return getattr(self.layer, "weights", [])
 
-    def run(self, values: Values) -> None:
+    def run(self, values: Values, training: bool) -> None:
         args, kwargs = self.node.arguments.fill_in({key: values[name] for key, name in self.reads.items()})
-        values.update(zip(self.writes, keras.tree.flatten(self.layer(*args, **kwargs)), strict=True))
+        call = self.layer
+        if hasattr(functional, "operation_fn"):  # Before 3.16, Keras overrides the node's own `training`.
+            call = functional.operation_fn(self.layer, training=training)
+        values.update(zip(self.writes, keras.tree.flatten(call(*args, **kwargs)), strict=True))
 
 
 class _Caller(keras.Layer):
@@ -83,8 +90,10 @@ class Outline:
 
         A tensor's mask can change between its readers. Attention, for one, deletes those of its inputs.
         """
+        self._modes: dict[Step, bool | None] = {}
         self.terms: list[Term] = []
         self.graph, self.data, _ = traced(lambda *flat: self._trace(like(data, flat)), specs)
+        self._follower = Follower(self.data, [PerRow()] * len(self.data))
         handles = {id(outer): inner.op for outer, inner in self.graph.captures}
         used = [(v, handles[id(v.handle)]) for v in self.graph.variables if id(v.handle) in handles]
         trainable = {id(v._value) for v in model.trainable_weights}
@@ -147,6 +156,11 @@ class Outline:
             elif get_keras_mask(values[name]) is None:
                 raise Unsplittable(f"the mask on {name} depends on its weights")
 
+    def _settle_mode(self, step: Step) -> None:
+        """Keras lets the `training` that one layer is given hold for those after it, even in later blocks."""
+        context = global_state.get_global_attribute("current_call_ctx")
+        context.set_value("training", self._modes.setdefault(step, context.get_value("training")))
+
     def masks_on(self, name: str) -> set[str]:
         return {mask for found in self.masks.values() if (mask := found.get(name))}
 
@@ -154,7 +168,8 @@ class Outline:
         def work() -> None:
             for step in steps:
                 self._settle_masks(values, step, step.reads.values())
-                step.run(values)
+                self._settle_mode(step)
+                step.run(values, self.training)
                 for name in self.widths.keys() & step.writes:
                     values[name].set_shape([self._rows, *self.widths[name]])
 
@@ -181,7 +196,15 @@ class Outline:
             and self.independent(x)
             and bool(x.shape.rank)
             and x.shape[0] in (None, self._rows)
+            and not self._lacks_rows(x)
         )
+
+    def _lacks_rows(self, x: tf.Tensor) -> bool:
+        """Another axis of unknown length may come first, as in a range of positions."""
+        if self._rows is not None:
+            return False
+        fact = self._follower.fact(x)
+        return fact.axis > 0 if isinstance(fact, PerRow) else is_fixed(fact)
 
     def independent(self, x: tf.Tensor) -> bool:
         return x.op not in self._learnt

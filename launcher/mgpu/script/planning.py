@@ -1,14 +1,13 @@
 """Planning a script's model from its first batch, and whether the engine is worth its start-up."""
 
 import math
-import platform
 from dataclasses import replace
-from importlib.metadata import version
 
 import keras
 import tensorflow as tf
 
-from mgpu.files import cache_path, write_whole
+from mgpu.files import write_whole
+from mgpu.plan import cache
 from mgpu.plan.calibrate import measure
 from mgpu.plan.graphs import Reader
 from mgpu.plan.problem import Problem, Sampled
@@ -34,12 +33,31 @@ def free_bytes(request: Request) -> int:
     return request.hardware.memory - used
 
 
-def keras_bytes(outline: Outline, ranks: int) -> float:
-    """Roughly what Keras's own step needs: its optimizer, and every tensor of the forward pass."""
+def _weight_bytes(outline: Outline) -> int:
+    return 4 * sum(math.prod(v.shape) for v in outline.model.trainable_weights)
+
+
+def _tensor_bytes(outline: Outline) -> list[int]:
+    """Of each tensor that the forward pass makes."""
     tensors = (x for op in outline.graph.get_operations() for x in op.outputs if x.dtype.is_floating)
     views = ("Reshape", "Identity", "ReadVariableOp", "Placeholder")
-    made = sum(x.dtype.size * (x.shape.num_elements() or 0) for x in tensors if x.op.type not in views)
-    return 20 * sum(math.prod(v.shape) for v in outline.model.trainable_weights) + 1.5 * made / ranks
+    return [x.dtype.size * (x.shape.num_elements() or 0) for x in tensors if x.op.type not in views]
+
+
+def keras_bytes(outline: Outline, ranks: int) -> float:
+    """Roughly what Keras's own step needs: its optimizer, and every tensor of the forward pass."""
+    return 5 * _weight_bytes(outline) + 1.5 * sum(_tensor_bytes(outline)) / ranks
+
+
+def may_fit_whole(outline: Outline, slots: int, request: Request) -> bool:
+    """False only if Keras's own step cannot fit: its optimizer's state and one tensor already do not."""
+    state = 0 if outline.model.optimizer.built else slots * _weight_bytes(outline)
+    return state + max(_tensor_bytes(outline), default=0) / request.hardware.count < free_bytes(request)
+
+
+def copies_save_memory(outline: Outline, ranks: int) -> bool:
+    """Whole copies share out the forward pass, but summing their gradients takes room for three more."""
+    return keras_bytes(outline, 1) - keras_bytes(outline, ranks) > 3 * _weight_bytes(outline)
 
 
 def gains(division: Division, request: Request) -> bool:
@@ -60,12 +78,11 @@ def _rates(request: Request, precision: str) -> Rates:
     hardware = request.hardware
     if hardware.gpu:
         return hardware.gpu.rates(precision)  # type: ignore[arg-type]
-    path = cache_path(
-        "rates", version("mgpu"), platform.node(), len(hardware.cores) // hardware.count, precision
-    )
-    if not path.exists():
-        write_whole(path, measure(tf.as_dtype(precision)).model_dump_json())
-    return Rates.model_validate_json(path.read_bytes())
+    path = cache.rates_path(max(len(hardware.cores) // hardware.count, 1), precision)
+    if not (rates := cache.read(path, Rates)):
+        rates = measure(tf.as_dtype(precision))
+        write_whole(path, rates.model_dump_json())
+    return rates
 
 
 def _compiles(model: keras.Model) -> bool:

@@ -1,22 +1,24 @@
 """What a rank does for a script. A Keras script runs once, on rank 0. A Horovod script runs on all."""
 
-import _thread
 import gc
 import os
+import signal
 import sys
 import threading
-import time
 import traceback
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from mgpu import limits
 from mgpu.claim import claim, environment, reserve
 from mgpu.errors import MgpuError
+from mgpu.files import full_disk
 from mgpu.job import Job, Reporter
-from mgpu.script.host import execute, relayed, wind_up
+from mgpu.script.host import execute, flush_files, relayed, take_input, wind_up
 from mgpu.script.request import Halt, Request
+from mgpu.script.signals import Signals
 
 
 def run(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
@@ -31,15 +33,18 @@ def run(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
     from mgpu.comm.world import World
     from mgpu.script.crew import Crew
 
-    crew = Crew(World(job.transport))
+    crew = Crew(World(job.transport), Signals(job.run))
     gc.freeze()
     gc.enable()
     try:
         if rank:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The script may want their weights, to save them.
             crew.serve()
         else:
             _keras(job, request, crew, stop, report)
-    except tf.errors.ResourceExhaustedError:
+    except tf.errors.ResourceExhaustedError as error:
+        if full_disk(error):
+            raise
         traceback.print_exc()
         report("failure", cause="memory", message=f"Rank {rank} ran out of memory.", orderly=False)
 
@@ -66,43 +71,55 @@ def _keras(job: Job, request: Request, crew: Any, stop: threading.Event, report:
     from mgpu.script.fitting import Fitting
     from mgpu.script.hooks import install
 
-    fitting = Fitting(crew, request, job.run, report, stop)
+    output = ExitStack()
+
+    def leave(halt: Halt) -> NoReturn:
+        """Runs no more of the script, not even its `finally`, and puts back the files that it has changed."""
+        flush_files()
+        fitting.originals.restore()
+        output.close()
+        if isinstance(cause := halt.args[0], MgpuError):
+            report("failure", cause="input", message=str(cause), orderly=False)
+        else:
+            report("end", reason=cause, status=0)
+        crew.dismiss()
+        os._exit(0)
+
+    def finish() -> None:
+        with suppress(KeyboardInterrupt), crew.undisturbed():
+            fitting.close()
+            crew.dismiss()
+        wind_up(threads=not crew.broken)
+
+    def halt_at_horovod(name: str, *_: Any) -> None:
+        if name == "horovod":
+            fitting.halt(Halt("horovod"))
+
+    fitting = Fitting(crew, request, job.run, report, leave)
     install(fitting)
     if "horovod" not in sys.modules and find_spec("horovod"):
-        sys.meta_path.insert(0, SimpleNamespace(find_spec=_halt_at_horovod))
-    _interrupt_upon(stop, lambda: not fitting.inside)
+        sys.meta_path.insert(0, SimpleNamespace(find_spec=halt_at_horovod))
+    crew.signals.install()
+    if stop.is_set():
+        leave(Halt("done"))
+    if not job.devices[0].route:
+        take_input(request.stdin)
     report("training")
-    try:
-        with relayed(report):
+    with output:
+        output.enter_context(relayed(report))
+        try:
             status = execute(request, passing=tf.errors.ResourceExhaustedError)
-            fitting.close()
-            if not crew.broken:
-                crew.dismiss()
-                wind_up()
-    except Halt as halt:
-        if isinstance(halt.args[0], MgpuError):
-            raise halt.args[0] from None
-        report("end", reason=halt.args[0], status=0)
-        return crew.dismiss()
+        except Halt as halt:
+            finish()
+            leave(halt)
+        except MgpuError:
+            finish()
+            raise
+        except tf.errors.ResourceExhaustedError:
+            flush_files()
+            raise
+        finish()
     report("end", reason="done" if fitting.opened or status else "unused", status=status)
-
-
-def _halt_at_horovod(name: str, *_: Any) -> None:
-    if name == "horovod":
-        raise Halt("horovod")
-
-
-def _interrupt_upon(stop: threading.Event, now: Any) -> None:
-    """Gives the script a KeyboardInterrupt, unless its next step is about to."""
-
-    def wait() -> None:
-        while stop.wait():
-            if now():
-                stop.clear()
-                _thread.interrupt_main()
-            time.sleep(0.1)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def _horovod(job: Job, rank: int, request: Request, report: Reporter) -> None:
@@ -114,8 +131,7 @@ def _horovod(job: Job, rank: int, request: Request, report: Reporter) -> None:
     mend()
     with relayed(report):
         status = execute(request)
-        if not status:
-            wind_up()
+        wind_up(threads=not status)  # After a failure, its threads may wait for the other ranks forever.
     if status:
         raise MgpuError(f"The script exited with status {status} on rank {rank}.")
     if not rank:

@@ -97,7 +97,11 @@ class Rows:
         values += [(state, state.value + tf.cast(offset, state.dtype)) for state in seeds(model)]
         moments = patch.object(Normalization, "_moments", self._moments(present))
         with tf.name_scope(OWN_SCOPE), moments, padded_text(lambda n: tf.reduce_max(self._of_each(n))):
-            call = Isolated(model, pick_rows(arguments, own), values)
+            given = pick_rows(arguments, own)
+            call = Isolated(model, given, values)
+        for whole, part in zip(tf.nest.flatten(arguments), tf.nest.flatten(given), strict=True):
+            if get_keras_mask(whole) is not None and get_keras_mask(part) is None:
+                set_keras_mask(whole, None)  # Attention deletes the masks on its inputs.
 
         outputs = [x for x in tf.nest.flatten(call.outputs) if tf.is_tensor(x)]
         parts = [_before_activation(x) for x in outputs]
@@ -123,7 +127,8 @@ class Rows:
             logits = result = joined[id(_before_activation(x))]
             if _before_activation(x) is not x:
                 result = _ACTIVATIONS[x.op.type](logits)
-                result._keras_logits = logits
+                if hasattr(x, "_keras_logits"):
+                    result._keras_logits = logits
             set_keras_mask(result, joined.get(id(get_keras_mask(x))))
             return result
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import keras
+import tensorflow as tf
 
 from mgpu.script.graphs import Unsplittable
 
@@ -42,6 +43,10 @@ class Rule:
             raise Unsplittable(f"this {type(inner).__name__} optimizer needs whole gradients")
         if constrained := [v.path for v in variables if v.constraint]:
             raise Unsplittable(f"{constrained[0]} has a constraint")
+        own = {id(v) for v in inner.variables}
+        for name, x in vars(inner).items():
+            if isinstance(x, keras.Variable | tf.Variable) and id(x) not in own:
+                raise Unsplittable(f"its optimizer's {name} is a variable")
         bare = object.__new__(type(inner))
         vars(bare).update(vars(inner), _learning_rate=None)  # A schedule need not have a configuration.
         config = bare.get_config() | dict.fromkeys(["clipnorm", "global_clipnorm", "loss_scale_factor"])

@@ -39,8 +39,6 @@ class Projection:
     hidden: str
     mask: tf.Tensor | None
     smoothing: float
-    clips: bool
-    """Keras loses sight of the logits here, so it clips the probabilities."""
 
 
 def _is_softmax(outline: Outline, step: Step) -> bool:
@@ -65,5 +63,6 @@ def projection(outline: Outline, fields: set[str]) -> Projection | None:
     if not once or hidden in fields or not (mask is None or outline.given(mask)):
         return None
     output = outline.terms[0].prediction
-    clips = bool(activations) and (output.op.type != "Softmax" or output.dtype != tf.float32)
-    return Projection(dense, steps, hidden, mask, options.get("label_smoothing", 0.0), clips)
+    if activations and (output.op.type != "Softmax" or output.dtype != tf.float32):
+        return None  # Keras loses sight of the logits and clips the probabilities, unlike the sharded loss.
+    return Projection(dense, steps, hidden, mask, options.get("label_smoothing", 0.0))

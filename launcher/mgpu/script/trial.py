@@ -1,18 +1,20 @@
-"""Finding out, by trying, whether a model treats each row of its batch alone."""
+"""Finding out, from a trace, whether a model treats each row of its batch alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import keras
-import numpy as np
 import tensorflow as tf
+from keras.layers import GRU, LSTM, RNN, TextVectorization
+from keras.src.utils import tf_utils
 
 from mgpu.script import calls
-from mgpu.script.graphs import Program, Unsplittable, leaves, like, nodes, traced
-
-_COPIES = 4
+from mgpu.script.batch_axis.facts import Fact, Mixed, PerRow, summed_power
+from mgpu.script.batch_axis.follow import Follower
+from mgpu.script.graphs import Unsplittable, leaves, like, traced
 
 
 @dataclass
@@ -25,97 +27,139 @@ class Findings:
     normalises: bool = False
     random: bool = False
 
+    def require_rows_alone(self, model: keras.Model) -> None:
+        """The engine needs a call that has no result but an output for each example."""
+        if self.normalises:
+            raise Unsplittable("batch normalisation needs all rows at once")
+        if self.means.get(model) != [[]]:
+            raise Unsplittable(self.unsplittable.get(model, "a layer adds a loss or keeps a state"))
 
-def alike(one: Any, other: Any, tolerance: float = 1e-5) -> bool:
-    one, other = np.asarray(one, np.float64), np.asarray(other, np.float64)
-    error = np.abs(one - other).max(initial=0) if one.shape == other.shape else np.inf
-    return not error > tolerance * np.abs(other).max(initial=0) + 1e-12
+    @property
+    def obstacles(self) -> str:
+        reasons = [f"in the model {model.name}, {why}" for model, why in self.unsplittable.items()]
+        return "; ".join(reasons) or "its step calls no keras.Model"
 
 
-def _stored_moments(layer: Any, *_: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    return layer.moving_mean + 0, layer.moving_variance + 0
+def any_rows(structure: Any) -> tuple[Any, Follower]:
+    """The same tensors with their count of rows unknown, and a follower that starts from them."""
+    sources: list[tf.Tensor] = []
+    counts = set()
+
+    def loosen(x: Any) -> tf.Tensor:
+        if not isinstance(x, tf.Tensor):
+            raise Unsplittable("its batches are sparse or ragged")
+        counts.add(x.shape[0])
+        sources.append(tf.compat.v1.placeholder_with_default(x, [None, *x.shape[1:]]))
+        return sources[-1]
+
+    loose = calls.pick_rows(structure, loosen)
+    if not sources or len(counts - {None}) > 1:
+        raise Unsplittable("its inputs do not all have one row for each example")
+    return loose, Follower(sources, [PerRow()] * len(sources))
+
+
+def where(fact: Fact) -> str:
+    """Names the operation at which the rows were lost from sight, for the end of a message."""
+    return f" (at the {fact.operation} {fact.name})" if isinstance(fact, Mixed) else ""
+
+
+@contextmanager
+def _plain_layers() -> Iterator[None]:
+    """Stands in for stock code that the rules cannot read, and that is exact on a part of the batch.
+
+    `mgpu.script.rows` sees to that for batch normalisation, and for the length to which texts are padded.
+    """
+    vectorize = TextVectorization.call
+
+    def stored_moments(layer: Any, *_: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return layer.moving_mean + 0, layer.moving_variance + 0
+
+    def blank_ids(layer: Any, texts: tf.Tensor) -> Any:
+        ids = vectorize(layer, texts)
+        if not isinstance(ids, tf.Tensor) or ids.shape.rank != 2:
+            return ids
+        return tf.zeros([tf.shape(texts)[0], ids.shape[1] or 16], ids.dtype)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(calls.Normalization, "_moments", stored_moments))
+        stack.enter_context(patch.object(TextVectorization, "call", blank_ids))
+        # Keras then counts categories in a plain way.
+        stack.enter_context(patch.object(tf_utils, "tf_encode_categorical_inputs", side_effect=ValueError))
+        for kind in (LSTM, GRU):  # On a GPU they would call cuDNN.
+            stack.enter_context(patch.object(kind, "inner_loop", RNN.inner_loop))
+        yield
 
 
 class _Trial:
-    """A call on any mixture of the first and last rows. `choice` has a 0 or a 1 for each row."""
+    """A model's call on any number of rows. It is traced, and never run."""
 
-    def __init__(self, model: keras.Model, arguments: Any, choice: tf.Tensor) -> None:
+    def __init__(self, model: keras.Model, arguments: Any) -> None:
         self.model, graph = model, tf.compat.v1.get_default_graph()
-        before, graph.seed = set(graph.get_operations()), 1
-        indices = choice * (calls.count_rows(arguments) - 1)
-        # `mgpu.script.rows` makes these two exact by other means.
-        with patch.object(calls.Normalization, "_moments", _stored_moments), calls.padded_text(lambda _: 16):
-            mixture = calls.pick_rows(arguments, lambda x: tf.gather(x, indices))
-            call = calls.Isolated(model, mixture, calls.weight_values(model))
-        self._normalises = bool(call.statistics)
-        self._results = [[x for x in leaves(call.outputs) if tf.is_tensor(x)], call.figures]
-        if any(x.dtype.size > 4 or x.dtype in (tf.int32, tf.string) for x in self._results[0]):
+        before = set(graph.get_operations())
+        if any(isinstance(x, tf.Tensor) and x.shape.rank == 0 for x in tf.nest.flatten(arguments)):
+            raise Unsplittable("its inputs do not all have one row for each example")
+        loose, self._follower = any_rows(arguments)
+        with _plain_layers():
+            call = calls.Isolated(model, loose, calls.weight_values(model))
+        self._normalises, self._figures = bool(call.statistics), call.figures
+        outputs = [x for x in leaves(call.outputs) if tf.is_tensor(x)]
+        if any(x.dtype.size > 4 or x.dtype in (tf.int32, tf.string) for x in outputs):
             raise Unsplittable("it returns numbers that float32 cannot hold")
+        self._outputs = [*outputs, *leaves([calls.get_keras_mask(x) for x in outputs])]
         self._operations = set(graph.get_operations()) - before
 
-    def judge(self, graph: tf.Graph, inputs: list[tf.Tensor], data: Any, found: Findings) -> None:
+    def judge(self, found: Findings) -> None:
         users = {user for op in self._operations for x in op.outputs for user in x.consumers()}
         if users - self._operations:
             raise Unsplittable("it keeps a tensor in an attribute for later")
-        program = Program(graph, inputs, leaves(self._results))
-        noisy, function = any("Random" in node.op for node in nodes(program.definition)), program.function()
-
-        def run(*choice: int) -> Any:
-            """A new function draws the same random numbers again, so any difference is the rows'."""
-            results = (program.function() if noisy else function)(tf.constant(choice), *leaves(data))
-            return like(self._results, (x.numpy() for x in results))
-
-        mixed, first, second = run(0, 1), run(0, 0), run(1, 1)
-        for both, *alone in zip(mixed[0], first[0], second[0], strict=True):
-            tolerance = 1e-5 if both.dtype.itemsize == 4 else 1e-2
-            if both.shape[:1] != (2,) or not all(alike(both[i], alone[i][i], tolerance) for i in (0, 1)):
-                raise Unsplittable("one example's output depends on the others in its batch")
-        more = [run(1, 0), run(*(0, 1) * _COPIES)] if mixed[1] else []
-        figures = zip(*(figures for _, figures in (mixed, first, second, *more)), strict=True)
-        means = [_is_mean(noisy, *each) for each in figures]
-        found.means.setdefault(self.model, []).append(means)
-        found.normalises, found.random = found.normalises or self._normalises, found.random or noisy
-
-
-def _is_mean(noisy: bool, mixed: Any, first: Any, second: Any, swapped: Any, tiled: Any) -> bool:
-    mean = bool(np.abs(tiled).sum() <= _COPIES**0.5 * np.abs(mixed).sum())
-    scales = noisy or alike(tiled, mixed * (1 if mean else _COPIES), 1e-4)
-    if tiled.shape != mixed.shape or not (scales and alike(mixed + swapped, first + second)):
-        raise Unsplittable("it adds a loss or keeps a state that is not a sum or mean over examples")
-    return mean
+        for fact in map(self._follower.fact, self._outputs):
+            if fact != PerRow():
+                raise Unsplittable(f"one example's output may depend on the others{where(fact)}")
+        powers = [summed_power(self._follower.fact(x)) for x in self._figures]
+        if not set(powers) <= {0, -1}:
+            raise Unsplittable("it adds a loss or keeps a state that is not a sum or mean over examples")
+        found.means.setdefault(self.model, []).append([power == -1 for power in powers])
+        found.normalises |= self._normalises
+        found.random |= any("Random" in kind for kind in self._follower.kinds)
 
 
 def examine(step: Callable[[Any], Any], data: Any, unused: keras.Model | None = None) -> Findings:
-    """Tries each model that `step` calls. Inside one that cannot be split, tries those that it calls.
+    """Traces each model that `step` calls. Inside one that cannot be split, traces those that it calls.
 
     The step does nothing with the results of `unused`, which saves a trace.
     """
     found, trials = Findings(), list[_Trial]()
 
     def refuse(model: keras.Model, error: Exception) -> None:
-        other = f"it fails on a batch of another size, with {type(error).__name__}"
+        other = f"it cannot be traced for any number of rows ({type(error).__name__})"
         found.unsplittable[model] = str(error) if isinstance(error, Unsplittable) else other
 
-    def run(choice: tf.Tensor, *flat: tf.Tensor) -> None:
-        def attempt(model: keras.Model, arguments: Any) -> Any:
-            outputs = None if model is unused else keras.Layer.__call__(model, *arguments[0], **arguments[1])
-            try:
-                trials.append(_Trial(model, arguments, choice))
-            except Exception as error:  # The same call works on the whole batch.
-                refuse(model, error)
-            return outputs
+    def attempt(model: keras.Model, arguments: Any) -> Any:
+        copies = calls.pick_rows(arguments, tf.identity)  # The call may delete the masks on its inputs.
+        outputs = None if model is unused else keras.Layer.__call__(model, *arguments[0], **arguments[1])
+        try:
+            trials.append(_Trial(model, copies))
+        except Exception as error:  # The same call works on the whole batch.
+            refuse(model, error)
+        return outputs
 
+    def run(*flat: tf.Tensor) -> None:
         with calls.intercepted(attempt, lambda model: model not in found.unsplittable):
             step(like(data, flat))
+        for trial in trials:
+            try:
+                trial.judge(found)
+            except Exception as error:
+                refuse(trial.model, error)
 
-    known, specs = -1, [tf.TensorSpec([None], tf.int32), *map(tf.TensorSpec.from_tensor, leaves(data))]
+    known = -1
     while known < len(found.unsplittable):
         known, found.means = len(found.unsplittable), {}
         trials.clear()
-        graph, inputs, _ = traced(run, specs)
-        for trial in trials:
-            try:
-                trial.judge(graph, inputs, data, found)
-            except (Unsplittable, tf.errors.InvalidArgumentError) as error:
-                refuse(trial.model, error)
+        traced(run, [*map(tf.TensorSpec.from_tensor, leaves(data))])
     return found
+
+
+def examine_call(model: keras.Model, data: Any, training: bool) -> Findings:
+    """For Keras's own step."""
+    return examine(lambda batch: calls.forward(model, batch, training), data, unused=model)
