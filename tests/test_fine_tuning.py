@@ -133,6 +133,17 @@ def test_new_words_start_fresh_and_the_run_outlives_its_base(base_of, tmp_path):
     assert (len(losses(run)), second["valid_loss"]) == (2, pytest.approx(first["valid_loss"], abs=1e-6))
 
 
+def test_evaluation_reads_a_corpus_that_is_laid_out_unlike_the_runs(base_of, tmp_path):
+    base, _ = base_of("deepspeech")
+    shutil.copytree(base.with_name("2"), tmp_path / "clips")
+    sentences = ["Abab!", "ZZ.", "No, no", "It'it'"]
+    rows = "".join(f"{number}.wav\t{sentence}\n" for number, sentence in enumerate(sentences))
+    (table := tmp_path / "test.tsv").write_text(f"path\tsentence\n{rows}")
+    assert "--fold-punctuation true" in mgpu("evaluate", base, table, status=2).stderr
+    scores = json.loads(mgpu("evaluate", base, table, "--fold-punctuation", "true", "--json").stdout)
+    assert scores["loss"] == pytest.approx(records(base, "valid_loss")[0]["valid_loss"], abs=1e-5)
+
+
 def saved_run(folder, recipe, weights=None):
     """A run that has a checkpoint, made without training."""
     (checkpoint := folder / "checkpoints/step-1").mkdir(parents=True)

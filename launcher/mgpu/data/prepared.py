@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from mgpu.data import learnt
 from mgpu.data.cache_key import fingerprint, preparing_code
-from mgpu.data.learnt import copy_learnt as copy_learnt
 from mgpu.data.sources import identity
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import cache_path, digest, filling
@@ -85,7 +84,7 @@ def _fill(work: Path, task: Task, base: Path | None) -> _Summary:
         notes = []
         if base:
             learnt.copy_inheritable(base, work / learnt.INHERITED)
-            copy_learnt(work / learnt.INHERITED, work)
+            learnt.copy_learnt(work / learnt.INHERITED, work)
             notes.append(task.inherit(work, files["train"]))
         else:
             task.learn(work, files["train"])

@@ -13,7 +13,6 @@ from mgpu.data import audio
 from mgpu.data.lines import lines, tab_separated
 from mgpu.data.sources import files_in
 from mgpu.errors import InputError
-from mgpu.models.deepspeech.alphabet import Alphabet as Alphabet
 
 _COMMON_VOICE = ("path", "sentence")
 _COLUMNS = (("wav_filename", "transcript"), _COMMON_VOICE, ("filename", "text"))
