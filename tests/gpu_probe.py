@@ -1,4 +1,4 @@
-"""For ranks on null GPUs: supplies the finite flag, and notes what each step asks of the GPU.
+"""For ranks on null GPUs: notes what each step asks of the GPU.
 
 Name this module in `Machine(supplies=...)`. Each rank then adds lines to a file that `readings` reads.
 """
@@ -35,11 +35,7 @@ def _processor_seconds():
 
 @null_gpu.after_import("mgpu.engine.trainer")
 def _probe(module):
-    read, step, turn = module._read, module.Trainer.step, module.Turns.turn
-
-    def finite(x):
-        found = read(x)
-        return [1.0] * len(found) if isinstance(found, list) else 1.0
+    step, turn = module.Trainer.step, module.Turns.turn
 
     @contextmanager
     def timed_turn(*arguments):
@@ -60,4 +56,4 @@ def _probe(module):
                 print(json.dumps(reading), file=file)
         return outcome
 
-    module._read, module.Trainer.step, module.Turns.turn = finite, probed_step, timed_turn
+    module.Trainer.step, module.Turns.turn = probed_step, timed_turn

@@ -1,7 +1,7 @@
 """The engine's step on the first rank of a one-stage layout, at its worst batch, without the transfers.
 
-Blocks and the optimizer's update are the very functions that the engine compiles. What the engine leaves to
-TensorFlow's own kernels (lookups, the loss's products, sums and copies) is restated here for XLA.
+Blocks and the optimizer's update are the very functions that the engine compiles. Lookups, the loss's loop
+over tiles, and the writes in place, which XLA cannot do on the engine's buffers, are restated here.
 """
 
 import functools
@@ -60,7 +60,7 @@ def _accumulate(*both: tf.Tensor) -> Tensors:
 class _Block:
     def __init__(self, recorder: Recorder, block: Block, chain: Chain, plan: Plan) -> None:
         self._recorder, self._block, self._chain = recorder, block, chain
-        self._trace = trace(chain, block, plan.recompute[block.name], fuse=False)
+        self._trace = trace(chain, block, plan.recompute[block.name], fuse=False, whole=True)
         self._parts = self._trace.parts(plan.recompute[block.name])
         self._functions = [functools.partial(self._trace.run, part) for part in self._parts]
         self._weights = [recorder.given(x.shape, x.dtype, state=True) for x in self._trace.weights]
@@ -212,15 +212,15 @@ def _clear(target: tf.Variable) -> Tensors:
 @functools.cache
 def _updater(kinds: tuple[str, ...]) -> functools.partial[Tensors]:
     def update(kinds: tuple[str, ...], *inputs: tf.Tensor) -> Tensors:
-        weights, gradient, scale, rate, *state = inputs
-        return [optimizer._update(weights, gradient, dict(zip(kinds, state, strict=True)), scale, rate)]
+        weights, gradient, factors, *state = inputs
+        return [optimizer._update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)]
 
     return functools.partial(update, kinds)
 
 
 def record_update(recorder: Recorder, chain: Chain, plan: Plan, name: str) -> None:
     layout, call = plan.layout, functools.partial(recorder.call, UPDATE)
-    scale, rate = (recorder.exact(np.array(x, np.float32)) for x in (1, 1e-3))
+    factors = recorder.exact(np.array([1, 1e-3, 1], np.float32))
     for _, by_rows, dtype, members in grouped(chain):
         shards = layout.vocab if by_rows else 1
         size = sum(padded(int(np.prod(x.shape)) // shards, x.shape) for x in members)
@@ -231,6 +231,6 @@ def record_update(recorder: Recorder, chain: Chain, plan: Plan, name: str) -> No
             weights, gradient = (recorder.given(shape, x, state=True) for x in (dtype, tf.float32))
             state = [recorder.given(shape, tf.float32, state=True, positive=True) for _ in kinds]
             call(_squares, [gradient])
-            call(_copy, call(_updater(kinds), [weights, gradient, scale, rate], state), [weights])
+            call(_copy, call(_updater(kinds), [weights, gradient, factors], state), [weights])
         for first in range(0, size, plan.piece):
             call(_clear, [], [recorder.given([min(plan.piece, size - first)], tf.float32, state=True)])

@@ -1,5 +1,6 @@
-"""An ordinary Keras script. Arguments: `lstm_lm` or `cnn`, a precision, and perhaps `horovod` for that port.
+"""An ordinary Keras script. Arguments: `lstm_lm` or `cnn`, a precision, and perhaps one option.
 
+The option is `horovod` for that port, or `xla` for many steps of `lstm_lm` under XLA, which rules out cuDNN.
 Prints the median seconds of a step, after the first quarter.
 """
 
@@ -11,12 +12,15 @@ import keras
 import numpy as np
 from keras import layers
 
-name, precision, *horovod = sys.argv[1:]
+name, precision, *option = sys.argv[1:]
+horovod, xla = option == ["horovod"], option == ["xla"]
 keras.config.set_dtype_policy("mixed_bfloat16" if precision == "bfloat16" else "float32")
 if name == "lstm_lm":
-    batch, ids = 64, np.random.randint(32_000, size=(64 * 8, 33))
+    batch, ids = 64, np.random.randint(32_000, size=(64 * (1000 if xla else 8), 33))
     x, y = ids[:, :-1], ids[:, 1:]
-    recurrent = [layers.LSTM(1024, return_sequences=True) for _ in range(2)]
+    recurrent = [
+        layers.LSTM(1024, return_sequences=True, use_cudnn=False if xla else "auto") for _ in range(2)
+    ]
     body = [layers.Embedding(32_000, 512), *recurrent, layers.Dense(32_000)]
 else:
     batch, x, y = (
@@ -40,6 +44,8 @@ if horovod:
     optimizer, batch = hvd.DistributedOptimizer(optimizer), batch // hvd.size()
     x, y = x[hvd.rank() :: hvd.size()], y[hvd.rank() :: hvd.size()]
     callbacks.append(hvd.callbacks.BroadcastGlobalVariablesCallback(0))
-model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+model.compile(
+    optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True), jit_compile=xla or "auto"
+)
 model.fit(x, y, batch_size=batch, callbacks=callbacks, verbose=0)
 print(statistics.median(np.diff(ends)[len(ends) // 4 :]))

@@ -89,7 +89,10 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     earlier = max(vectors - tokens * width, 0)
     unfused = tile if choice.problem.xla == "none" else min(tile, SHORT_TILE)
     copies = 6 if itemsize == 4 else 12  # Bytes a logit, fitted. XLA widens 16-bit logits before it reduces.
-    per_tile = tokens * max(tile * copies, unfused * 16) + tile * width * (4 + itemsize)
+    scratch = max(tile * copies, unfused * 16)
+    if choice.problem.xla == "blocks" and not choice.problem.cores:
+        scratch = tile * itemsize  # A GPU's kernels make only the gradient of the logits.
+    per_tile = tokens * scratch + tile * width * (4 + itemsize)
     chunk = tokens * (words * itemsize + width * (8 + 2 * itemsize)) + per_tile
     return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
 
@@ -119,13 +122,21 @@ class _Walk:
             self._pinned[index] = [*map(gradient_name, kept)]
             return before + _vocabulary_peaks(choice, link, self._shape)[number]
         profile = choice.passes(index)[number]
-        self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
         extra = (profile.peaks @ self._shape).max()
-        if number == 2:  # Each gradient is widened or padded before it is added.
-            buckets = [b for b in choice.problem.profile.buckets if link.name in b.users]
-            shapes = [shape for bucket in buckets for shape in bucket.weights.values()]
-            extra += (8 - choice.problem.itemsize) * max(map(math.prod, shapes), default=0)
+        if number == 2:
+            extra += self._accumulation(link, self._held[index])
+        self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
         return before + extra
+
+    def _accumulation(self, link: LinkProfile, held: float) -> float:
+        """What a block needs, besides its weights' gradients, to add them to the store."""
+        problem = self._choice.problem
+        buckets = [bucket for bucket in problem.profile.buckets if link.name in bucket.users]
+        sizes = [math.prod(shape) for bucket in buckets for shape in bucket.weights.values()]
+        if problem.xla != "blocks":  # One gradient at a time is widened or padded.
+            return (8 - problem.itemsize) * max(sizes, default=0)
+        # All are joined in float32, and a recurrence's packed factors are copied apart.
+        return 4 * sum(sizes) + (held if "time" in link.passes else 0)
 
     def forward(self) -> Effect:
         peak = 0.0
