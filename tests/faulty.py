@@ -2,6 +2,7 @@
 
 FAULT is `kind:ranks:n`, for those ranks' nth batch. It strikes once, and leaves a file at FAULT_MARK.
 Of several cues, each start of the ranks takes the next. The kinds that strike in a save take n as its step.
+With `crowded`, every validation batch of over n rows runs out of memory.
 
 Run as a program, this is the `mgpu` command with a watchdog whose clock runs only during the faults that
 test it. So however slow the machine is, no other pause is taken for a frozen rank.
@@ -78,7 +79,7 @@ _IN_SAVE = {"die": lambda: os.kill(os.getpid(), signal.SIGKILL), "slow": _dawdle
 
 def _strikes(count):
     kind, number, mark = _CUE
-    if kind in _IN_SAVE or number != count or mark.exists():
+    if kind in (*_IN_SAVE, "crowded") or number != count or mark.exists():
         return None
     mark.touch()
     if kind == "block":
@@ -111,6 +112,7 @@ class Faulty(LstmLm):
             fault = _strikes(next(calls)) if len(indices) and split == "train" else None
             extras = {
                 "ballast": 1 << 28 if fault == "memory" else 1,
+                "crowd": 1 << 28 if _CUE[0] == "crowded" and split == "valid" and rows > _CUE[1] else 1,
                 "boost": {"overflow": 1e30, "nan": np.nan}.get(fault, 1),
             }
             return plain(indices, rows, lengths) | {
@@ -125,9 +127,11 @@ class Faulty(LstmLm):
         import tensorflow as tf
 
         class Saboteur(keras.Layer):
-            """The identity, whose backward pass allocates and scales as the batch says, unplanned."""
+            """The identity, whose passes allocate and scale as the batch says, unplanned."""
 
-            def call(self, x, ballast, boost, training=False):
+            def call(self, x, crowd, ballast, boost, training=False):
+                x *= tf.cast(tf.reduce_max(tf.fill([tf.cast(crowd[0, 0], tf.int32)], 1.0)), x.dtype)
+
                 def gradient(dy):
                     one = tf.reduce_max(tf.fill([tf.cast(ballast[0, 0], tf.int32)], 1.0))
                     return dy * tf.cast(one * boost[0, 0], dy.dtype)
@@ -136,7 +140,9 @@ class Faulty(LstmLm):
 
         *body, loss = super().network(folder).chain
         saboteur = Block(
-            Saboteur(name="saboteur", autocast=False), (loss.hidden, "ballast", "boost"), ("sabotaged",)
+            Saboteur(name="saboteur", autocast=False),
+            (loss.hidden, "crowd", "ballast", "boost"),
+            ("sabotaged",),
         )
         return Network(
             [*body, saboteur, Loss(loss.layer, "sabotaged", loss.targets, loss.mean_over)], causal=True

@@ -153,6 +153,19 @@ def test_one_rank_running_out_of_memory_in_the_backward_pass_costs_no_step(
     assert json.loads((run / "plan.json").read_text())["memory_limit"] == 64 << 20
 
 
+def test_running_out_of_memory_in_validation_cuts_only_validation_smaller(undisturbed, tmp_path):
+    (tmp_path / "valid").write_text("the value of a name is an object " * 30)
+    keys = sets(f"data.valid={tmp_path / 'valid'}", "train.validate_every=4")
+    run, environment = tmp_path / "run", os.environ | fault(tmp_path, "crowded:1:3")
+    said = mgpu(*LAUNCH, *keys, "--layout", COPIES, "--steps", 8, "--out", run, env=environment).stderr
+    assert (
+        len(re.findall("Rank 1 ran out of memory in validation.*smaller batches for validation", said)) == 1
+    )
+    first, second = re.findall("Plan: .*", said)
+    assert first == second and [record["step"] for record in records(run, "valid_loss")] == [4, 8]
+    np.testing.assert_allclose(losses(run), [step["loss"] for step in undisturbed["steps"]], rtol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def survivor(tmp_path_factory):
     """Rank 1 blocks in its own code, then dies in a save, and then gets SIGTERM in a slow save."""

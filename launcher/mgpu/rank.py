@@ -59,7 +59,7 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
     with pulse.joining():
         from mgpu.comm.world import Alarm, World
     from mgpu.engine.loop import Loop
-    from mgpu.engine.trainer import Trainer
+    from mgpu.engine.trainer import Trainer, ValidationOutOfMemory
 
     world, loop = World(job.transport), None
     pulse.mark = lambda: world.waited
@@ -80,6 +80,9 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
             if isinstance(error, tf.errors.ResourceExhaustedError) and not full_disk(error):
                 message = f"Rank {rank} ran out of memory. Its log is {job.log(rank)}."
                 failure = {"cause": "memory", "message": message}
+            elif isinstance(error, ValidationOutOfMemory):
+                message = f"Rank {rank} ran out of memory in validation. Its log is {job.log(rank)}."
+                failure = {"cause": "validation", "message": message}
             rescue &= failure["cause"] not in ("link", "reserve")  # Other GPUs may be stuck in the transfer.
             report("failure", **failure, orderly=rescue)
         if not (loop and rescue):

@@ -10,7 +10,14 @@ from mgpu.cli.console import prepared, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cli.view import View
 from mgpu.cluster import pool, slurm
-from mgpu.cluster.supervisor import OutOfMemory, ReserveTooSmall, Stopped, handling_signals, supervise
+from mgpu.cluster.supervisor import (
+    OutOfMemory,
+    OutOfMemoryInValidation,
+    ReserveTooSmall,
+    Stopped,
+    handling_signals,
+    supervise,
+)
 from mgpu.cluster.watchdog import Lost, hang_seconds
 from mgpu.engine.course import Course
 from mgpu.errors import InputError, MgpuError
@@ -100,7 +107,7 @@ def _launch(options: Options, run: RunFolder, steps: int | None, transport: str,
         )
         seen: set[str] = set()
         with run.recording(start.recipe, data, start.marker, lambda: bool(seen & {"step", "validation"})):
-            end = _train(job, planner, report, run, options.min_devices, seen)
+            end = _train(job, planner, report, run, options.min_devices, start.recipe.train.batch_size, seen)
     _say_finished(run, end["reason"], end["step"])
 
 
@@ -136,7 +143,13 @@ def _without_the_lost(
 
 
 def _train(
-    job: Job, planner: Planner, report: Report, run: RunFolder, least: int | None, seen: set[str]
+    job: Job,
+    planner: Planner,
+    report: Report,
+    run: RunFolder,
+    least: int | None,
+    batch_size: int,
+    seen: set[str],
 ) -> dict[str, Any]:
     """Adds the kind of each event to `seen`."""
     checkpoints = run.checkpoints
@@ -154,6 +167,11 @@ def _train(
             with View(job.devices, seen) as view:
                 return supervise(job, view.show)
         except OutOfMemory as error:
+            parts = report.validation_parts
+            if isinstance(error, OutOfMemoryInValidation) and parts < batch_size:
+                say(f"{error} Going on with smaller batches for validation.", "yellow")
+                report = report.model_copy(update={"validation_parts": 4 * parts})
+                continue
             retries, tighter = retries + 1, planner.tighter(report)
             # A restart also undoes fragmentation, so the leanest plan goes on for as long as it gets further.
             if retries > _MEMORY_RETRIES or (tighter is None and checkpoints.steps() == saved):
@@ -162,7 +180,7 @@ def _train(
                 f"{error} Going on with {'a leaner' if tighter else 'this'} plan and the same mathematics.",
                 "yellow",
             )
-            report = tighter or report
+            report = (tighter or report).model_copy(update={"validation_parts": parts})
         except ReserveTooSmall as error:
             retries += 1
             if retries > _MEMORY_RETRIES:

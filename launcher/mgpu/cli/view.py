@@ -15,6 +15,7 @@ from mgpu.cli.console import messages, results, say
 from mgpu.job import Device
 from mgpu.units import size
 
+_COMPILING = "Compiling for batch shape {} of {}. Later launches load it from the cache."
 _LINE_SECONDS = 5
 """Between plain lines."""
 
@@ -43,6 +44,12 @@ class View:
     def show(self, event: dict[str, Any]) -> None:
         self._seen.add(event["kind"])
         match event["kind"]:
+            case "compiling":
+                text = _COMPILING.format(event["done"] + 1, event["total"])
+                if messages.is_terminal:
+                    self._panel = Spinner("dots", text)
+                else:
+                    say(text)
             case "training":
                 self._last = event["last"]
             case "validation":

@@ -31,6 +31,10 @@ class OutOfMemory(MgpuError):
     """A rank's allocator refused a tensor."""
 
 
+class OutOfMemoryInValidation(OutOfMemory):
+    """Smaller batches for validation may cure it, and leave training as it is."""
+
+
 class ReserveTooSmall(MgpuError):
     """NCCL found too little of a GPU's memory left outside the allocator."""
 
@@ -167,7 +171,12 @@ def _outcome(job: Job, watch: _Watch, mpirun_output: str) -> dict[str, Any]:
         cause = failure["message"] if failure else watch.frozen
         raise Stopped(watch.signal, f"{saved} {cause}" if cause and end.get("step") is None else saved)
     if failure and failure["cause"] != "link":
-        kinds = {"memory": OutOfMemory, "reserve": ReserveTooSmall, "input": InputError}
+        kinds = {
+            "memory": OutOfMemory,
+            "validation": OutOfMemoryInValidation,
+            "reserve": ReserveTooSmall,
+            "input": InputError,
+        }
         raise kinds.get(failure["cause"], MgpuError)(failure["message"])
     stopped = end.get("reason") == "stopped" and not job.script
     if end and not stopped:

@@ -81,7 +81,6 @@ class Loop:
             trainer.progress = read_progress(path).model_copy(
                 update={"precision": trainer.progress.precision}
             )
-            trainer.rehearse()
         elif source and (path := self._agreed(Checkpoints(source / "checkpoints").preferred)):
             with self._patient():
                 trainer.load(path, weights_only=True)
@@ -97,6 +96,8 @@ class Loop:
         """Returns why it ended: `done`, `no improvement` or `stopped`."""
         trainer, settings, progress = self._trainer, self._settings, self._trainer.progress
         course = Course(settings, trainer.training, trainer.validation is not None, until)
+        if not course.ending(progress):
+            trainer.rehearse(lambda done, total: self._report("compiling", done=done, total=total))
         order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
         numbered = enumerate(order, progress.step + 1)
         batches = ahead(
