@@ -113,10 +113,12 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
 
 def _as_valid(data: DataSettings, files: Any) -> Any:
     """`files`, checked as a value of `data.valid`. The run's other files need not exist any more."""
+    changed = data.model_copy()
     try:
-        return data.__pydantic_validator__.validate_assignment(data.model_copy(), "valid", files).valid
+        data.__pydantic_validator__.validate_assignment(changed, "valid", files)
     except ValidationError as error:
         raise InputError("\n".join(explain(error, "data"))) from None
+    return changed.valid
 
 
 def _with_data_keys(saved: Saved, options: Settings) -> Saved:
