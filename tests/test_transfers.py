@@ -9,6 +9,7 @@ import pytest
 
 import null_gpu
 from helpers import TESTS, TINY_LM, mgpu, sets
+from mgpu.checkpoints import Checkpoints
 from mgpu.cluster import mpi
 from null_gpu.ordering import Trace
 
@@ -157,3 +158,14 @@ def test_a_launch_orders_every_transfer(gpus, layout, tmp_path, request):
         assert len(orderings(lines)) == 4
         for kind, indices in orderings(lines).items():
             assert any(race.by_address for race in Trace(blanked(lines, indices)).races()), kind
+
+
+def test_when_one_gpu_runs_out_of_memory_the_other_is_free_to_save_the_last_step(tmp_path):
+    machine, run = null_gpu.Machine(tmp_path / "gpus", gpus=2, supplies=["starved"]), tmp_path / "run"
+    options = sets(*TINY_LM, "parallel.data=2", "parallel.vocab=1")
+    said = mgpu("launch", "lstm_lm", *options, "--steps", 3, "--out", run, env=machine.environment()).stderr
+    assert "Rank 1 ran out of memory" in said
+    assert Checkpoints(run / "checkpoints").steps() == [2, 3]
+    # Rank 0 queued its sums of step 3, but its GPU was not given them.
+    first, second = (counts["transfers"] for counts in machine.ranks().values())
+    assert first == second
