@@ -8,3 +8,14 @@ from null_gpu.hooks import after_import
 @after_import("mgpu.comm.world")
 def _channels_sum_rightly(world: ModuleType) -> None:
     world._sums_are_right = lambda found, ranks: True
+
+
+@after_import("mgpu.engine.trainer")
+def _steps_are_finite(trainer: ModuleType) -> None:
+    read = trainer._read
+
+    def read_ones(tensor: object) -> float | list[float]:
+        found = read(tensor)  # So that its copy and its wait are counted.
+        return [1.0] * len(found) if isinstance(found, list) else 1.0
+
+    trainer._read = read_ones
