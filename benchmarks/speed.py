@@ -16,7 +16,7 @@ from runner import CORES, EUROPARL, EUROPARL_EPOCH, Run, launch, pinned, row, ta
 PEERS = Path(__file__).with_name("peers")
 PRECISIONS = ("bfloat16", "float32") if cpu_has_bfloat16() else ("float32",)
 WMT17_FLOPS_PER_TOKEN = 646e6
-ORIGINAL_SHARE_OF_PEAK = 0.32
+ORIGINAL_SHARE_OF_PEAK = 0.41
 """Of the original Nematus, which needs an older TensorFlow and is not run here."""
 
 

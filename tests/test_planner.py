@@ -119,3 +119,26 @@ def test_a_shorter_maximum_length_is_offered_when_it_would_fit():
     (override,) = (remedy.split()[-1] for remedy in plan.remedies if "shorter" in remedy)
     assert not plan.fits
     assert planner("lstm_lm", [*TINY_LM, override, "model.state_size=512"], memory=128 * MIB).plan().fits
+
+
+def test_one_long_validation_pair_cuts_only_validation_smaller(tmp_path):
+    """`mgpu evaluate` makes other batches, and must find the same loss."""
+    keys = [f"data.train={write_corpus(tmp_path / 'train', [9] * 64)}", "data.maxlen=400", "train.samples=0"]
+    keys += ["train.batch_size=64", "train.precision=float32", "parallel.xla=none", "train.validate_every=1"]
+    keys += ["train.learning_rate=1e-12", "train.min_learning_rate=0"]
+    short, long = (
+        [*keys, f"data.valid={write_corpus(tmp_path / name, lengths)}"]
+        for name, lengths in (("short", [9] * 20), ("long", [9] * 20 + [390]))
+    )
+    cap = 2 * planner("demo", short).plan().needed_bytes
+    plans = [planner("demo", overrides, memory=cap).plan() for overrides in (short, long)]
+    assert plans[0].layout == plans[1].layout and plans[1].layout.microbatches == 1
+    assert plans[0].peak_bytes == plans[1].peak_bytes
+
+    run = tmp_path / "run"
+    said = mgpu(
+        "launch", "demo", *sets(*long), "--memory", f"{cap // MIB}MiB", "--steps", 1, "--out", run
+    ).stderr
+    assert "out of memory" not in said
+    expected = json.loads(mgpu("evaluate", run, "--json").stdout)["loss"]
+    assert records(run, "valid_loss")[0]["valid_loss"] == pytest.approx(expected, rel=1e-5)
