@@ -21,6 +21,7 @@ ON_THE_ENGINE = [
     "half_precision",
     "modes",
     "clipped_probabilities",
+    "unused_output",
 ]
 MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
 SAMPLE = {
@@ -28,6 +29,7 @@ SAMPLE = {
         "language_model",
         "modes",
         "clipped_probabilities",
+        "unused_output",
         "several_outputs",
         "custom_step",
         "pairs",

@@ -17,7 +17,7 @@ from mgpu.script.calls import forward
 from mgpu.script.crew import Crew
 from mgpu.script.division import Division
 from mgpu.script.driver import Driver
-from mgpu.script.graphs import Unsplittable
+from mgpu.script.graphs import Unsplittable, variables_behind
 from mgpu.script.mirror import Mirror
 from mgpu.script.outline import Outline
 from mgpu.script.request import Halt, Request
@@ -61,6 +61,8 @@ class Chooser:
     def __init__(self, crew: Crew, request: Request, run: Path, report: Callable[..., None]) -> None:
         self._crew, self._request, self._run, self._report = crew, request, run, report
         self._said: set[str] = set()
+        self._idle: set[int] = set()
+        """The ids of weights that get no gradient. A gradient of zeros would let them decay."""
         self.doubtful = False
         """The latest choice was made since no plan fits, and may well run out of memory."""
         self._pinned = request.pins not in (Parallel(), Parallel(data=crew.world.size))
@@ -79,9 +81,11 @@ class Chooser:
                 return
             x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
             predictions = forward(model, data)
-            model._compute_loss(x, y, predictions, weights)
+            reached = variables_behind(model._compute_loss(x, y, predictions, weights))
+            self._idle = {id(v) for v in model.trainable_weights if id(v.handle) not in reached}
             model.compute_metrics(x, y, predictions, weights)
 
+        self._idle = set()
         if not model.run_eagerly:
             tf.function(step, autograph=False).get_concrete_function(data)
 
@@ -118,7 +122,7 @@ class Chooser:
             return self._leave_to_keras(model, because)
         if not findings().means:
             return self._leave_to_keras(model, f", because {findings().obstacles}")
-        mirror = Mirror(self._crew, model, findings(), data)
+        mirror = Mirror(self._crew, model, findings(), data, self._idle)
         self.say(f"{model.name} trains on {ranks} whole copies, each on a share of the batch{because}.")
         for other, reason in findings().unsplittable.items():
             self.say(f"Every device runs the model {other.name} on the whole batch, because {reason}.")
@@ -138,6 +142,8 @@ class Chooser:
         request = self._request
         _require_stock_step(model, data)
         rule = Rule.of(model.optimizer, model.trainable_weights)
+        if self._idle and rule.kind is keras.optimizers.Ftrl:
+            raise Unsplittable("Ftrl would reset the weights that get no gradient")
         with _engine_traces():
             first = Division(Outline.static(model, data))
             if not (asked or planning.gains(first, request)):
@@ -166,7 +172,7 @@ class Chooser:
             raise Halt("plan")
         self._report("plan", model=model.name)
         self._say_differences(model, findings())
-        return Driver(self._crew, division, chain, rule, report, data)
+        return Driver(self._crew, division, chain, rule, report, data, self._idle)
 
     def _say_differences(self, model: keras.Model, findings: Findings) -> None:
         if findings.random:

@@ -38,7 +38,14 @@ class _Route:
 
 class Driver:
     def __init__(
-        self, crew: Crew, division: Division, chain: Chain, rule: Rule, report: Report, data: Any
+        self,
+        crew: Crew,
+        division: Division,
+        chain: Chain,
+        rule: Rule,
+        report: Report,
+        data: Any,
+        idle: set[int],
     ) -> None:
         self._crew, self._report, self._model = crew, report, division.outline.model
         self._plan, self._planned = Plan(**dict(report)), _fields(division, data)
@@ -48,7 +55,9 @@ class Driver:
                 self._model.optimizer.build(self._model.trainable_weights)
         self._places = self._locate(division, rule)
         trained = {path: division.held[path][0] for path in division.trained}
-        decayed = {path: self._optimizer._use_weight_decay(v) for path, v in trained.items()}
+        decayed = {
+            path: self._optimizer._use_weight_decay(v) and id(v) not in idle for path, v in trained.items()
+        }
         self._sources = [
             (variable, functools.partial(self._fetch, key))
             for key, (variable, _) in self._places.items()

@@ -81,6 +81,16 @@ def per_example(ids: tf.Tensor) -> bool:
     return any(op.type == "Placeholder" for op in ancestors([ids], filter(other_axis, found)))
 
 
+def variables_behind(loss: tf.Tensor) -> set[int]:
+    """The ids of the handles of all variables that its gradient can reach."""
+    seen, pending = set(), [loss.op]
+    while pending:
+        if (op := pending.pop()) not in seen and op.type != "StopGradient":
+            seen.add(op)
+            pending += [x.op for x in op.inputs if not (x.dtype.is_integer or x.dtype.is_bool)]
+    return {id(outer) for outer, inner in loss.graph.captures if inner.op in seen}
+
+
 def _register(definition: Any) -> None:
     """Importing a graph does not tell the runtime of its functions, which another process has made."""
     for function in definition.library.function:

@@ -65,8 +65,8 @@ def _handle(resource: Any) -> tf.Tensor:
 
 
 class Mirror:
-    def __init__(self, crew: Crew, model: keras.Model, findings: Findings, data: Any) -> None:
-        self._crew, self._model = crew, model
+    def __init__(self, crew: Crew, model: keras.Model, findings: Findings, data: Any, idle: set[int]) -> None:
+        self._crew, self._model, self._idle = crew, model, idle
         crew.hire(Replica)
         self._functions = {True: self._function(model.train_step, findings)}
         self._keys: dict[Any, int] = {}
@@ -81,7 +81,7 @@ class Mirror:
         def split(data: Any, rank: tf.Tensor) -> Any:
             graph = tf.compat.v1.get_default_graph()
             graph.seed = random.SystemRandom().getrandbits(30) if graph.seed is None else graph.seed
-            rows = Rows(rank, self._crew.world.size, self._crew.worker.total)
+            rows = Rows(rank, self._crew.world.size, self._crew.worker.total, self._idle)
             left = {model: iter(calls) for model, calls in findings.means.items()}
             with intercepted(lambda m, arguments: rows.call(m, arguments, next(left[m])), left.__contains__):
                 return step(data)

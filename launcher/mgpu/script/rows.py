@@ -33,9 +33,11 @@ _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
 
 class Rows:
-    def __init__(self, rank: tf.Tensor, ranks: int, total: Callable[[tf.Tensor], tf.Tensor]) -> None:
-        """`total` sums a flat float32 tensor over the ranks."""
-        self._rank, self._ranks, self._total = rank, ranks, total
+    def __init__(
+        self, rank: tf.Tensor, ranks: int, total: Callable[[tf.Tensor], tf.Tensor], idle: set[int]
+    ) -> None:
+        """`total` sums a flat float32 tensor over the ranks. Weights with an `idle` id get no gradient."""
+        self._rank, self._ranks, self._total, self._idle = rank, ranks, total, idle
 
     def summed(self, tensors: Tensors) -> Tensors:
         @tf.custom_gradient
@@ -93,7 +95,9 @@ class Rows:
             return x[first : tf.maximum(end, first + 1)]
 
         weights, offset = weight_values(model), tf.stack([self._rank * SEED_STRIDE, 0])
-        values = [*zip((v for v, _ in weights), self.entering([x for _, x in weights]), strict=True)]
+        trained = [(v, x) for v, x in weights if id(v) not in self._idle]
+        values = [*zip((v for v, _ in trained), self.entering([x for _, x in trained]), strict=True)]
+        values += [(v, tf.stop_gradient(x)) for v, x in weights if id(v) in self._idle]
         values += [(state, state.value + tf.cast(offset, state.dtype)) for state in seeds(model)]
         moments = patch.object(Normalization, "_moments", self._moments(present))
         with tf.name_scope(OWN_SCOPE), moments, padded_text(lambda n: tf.reduce_max(self._of_each(n))):

@@ -61,11 +61,6 @@ class _SparseLookup(LookupPasses):
         super().__init__(*arguments)
         self._notes = notes
 
-    def add_rows(self, gradients: tf.Tensor, places: np.ndarray, rows: np.ndarray) -> None:
-        self._notes.add_slices(
-            self._lookup.table.rows.path, rows + self._rows.start, tf.gather(gradients, places)
-        )
-
     def accumulate(self, gradients: tf.Tensor, indices: dict[str, Any]) -> None:
         places = np.flatnonzero(indices["rows"] >= 0)
         if len(places):
