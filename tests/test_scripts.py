@@ -150,7 +150,8 @@ def test_a_script_without_fit_runs_once_with_its_arguments_and_is_no_success(tmp
 
 
 def test_masks_callbacks_and_layers_that_mix_rows_train_as_in_python(tmp_path):
-    notes = assert_as_in_python(tmp_path, "--cpus 2", "attention_masks", "changed_outside", "mixing_rows")
+    names = ["attention_masks", "changed_outside", "mixing_rows"]
+    notes = assert_as_in_python(tmp_path, "--cpus 2 --layout data=2", *names)
     for name in ("attended", "residual", "clipped", "followed", "on_batch", "raw_variable"):
         assert f"{name} trains with data=" in notes
     for name in ("class_weights", "momentum", "rare_labels", "silent_sum"):

@@ -15,6 +15,7 @@ from mgpu.script.choice import Chooser, Session, overridden
 from mgpu.script.crew import Crew
 from mgpu.script.driver import Driver
 from mgpu.script.graphs import Unsplittable, leaves, outline_of
+from mgpu.script.losses import averaged_as_in_keras
 from mgpu.script.originals import Originals
 from mgpu.script.request import Halt, Request
 
@@ -96,7 +97,7 @@ class Fitting:
             logs = None
             for given in itertools.islice(iterator, model.steps_per_execution):
                 data = tf.nest.map_structure(_unless_optional, given)
-                with self.signals.held(), self._halting():
+                with self.signals.held(), self._halting(), averaged_as_in_keras(model, iterator):
                     with self._crew.undisturbed():
                         # A callback may have fitted another model meanwhile.
                         if fresh or (training and self._compiled is not model._loss_tracker):

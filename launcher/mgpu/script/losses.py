@@ -1,6 +1,7 @@
 """How a compiled model's losses and metrics add up over the parts of a batch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -88,6 +89,24 @@ def terms(model: keras.Model, y: Any, weights: Any, predictions: Any) -> list[Te
     found: list[Term] = []
     total_loss(model, y, weights, predictions, lambda term: found.append(term) or 0.0)  # type: ignore[func-returns-value]
     return found
+
+
+def averaged_as_in_keras(model: keras.Model, iterator: Any) -> AbstractContextManager[Any]:
+    """Keras logs each output's loss as a mean over examples only if its trace knows the batch's size.
+
+    It does not where it reads the iterator inside the graph. All batches then count alike.
+    """
+    in_the_graph = model.steps_per_execution > 1 or keras.__version__.startswith("3.15.")
+    sizes = [spec.shape[:1] for spec in tf.nest.flatten(iterator.element_spec) if hasattr(spec, "shape")]
+    if model.run_eagerly or not in_the_graph or all(size.is_fully_defined() for size in sizes):
+        return nullcontext()
+    stock = keras.metrics.Mean.update_state
+
+    def update_state(metric: keras.Metric, values: Any, sample_weight: Any = None) -> Any:
+        own = model._compile_loss and any(metric is other for other in model._compile_loss.metrics)
+        return stock(metric, values, None if own else sample_weight)
+
+    return patch.object(keras.metrics.Mean, "update_state", update_state)
 
 
 def metric_variables(model: keras.Model) -> list[keras.Variable]:
