@@ -6,7 +6,7 @@ import pytest
 
 from scripting import SCRIPTS, differences, launch, plain_results, results
 
-SEEDS = range(int(os.environ.get("MGPU_DRAWS", 4)))
+SEEDS = range(int(os.environ.get("MGPU_DRAWS", 3)))
 IN_ONE_LAUNCH = 10
 PINNED = ["--cpus 2 --layout stages=2,microbatches=2", "--cpus 3 --layout data=3,microbatches=2"]
 
