@@ -105,6 +105,9 @@ class Faulty(LstmLm):
     def examples(self, folder, split):
         windows, calls = super().examples(folder, split), itertools.count()
         plain = windows.collate
+        if _CUE[0] == "slow" and split == "train":
+            self.diary = open(os.environ["FAULT_MARK"] + "diary", "w")  # noqa: SIM115
+            self.diary.write("left open")
         if _CUE[0] in _IN_SAVE and split == "train":
             _in_save(_IN_SAVE[_CUE[0]])
 

@@ -198,6 +198,10 @@ def test_sigterm_lets_a_slow_save_complete(survivor):
     verify(checkpoints.path(step))
 
 
+def test_a_file_that_the_model_left_open_is_flushed(survivor):
+    assert (survivor[0].parent / "markdiary").read_text() == "left open"
+
+
 def test_a_full_disk_harms_no_checkpoint(survivor, tmp_path):
     run = shutil.copytree(survivor[0], tmp_path / "run", symlinks=True)
     before = sorted((run / "checkpoints").iterdir())

@@ -19,8 +19,9 @@ from mgpu.files import full_disk
 from mgpu.inference.judge import judge
 from mgpu.job import Job, Reporter
 from mgpu.pulse import WORLD, Pulse
-from mgpu.recipe.load import load
+from mgpu.recipe.load import BUNDLED, load
 from mgpu.runs import Marker, read_marker
+from mgpu.script.host import flush_files
 
 _MOVED = "--in-its-task"
 
@@ -66,7 +67,8 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
     pulse.stalled = lambda: world.stalled
     try:
         plan = Plan.model_validate_json((job.run / "plan.json").read_bytes())
-        trainer = Trainer(load(job.run / "recipe.yaml"), job.data, plan, world)
+        recipe = load(job.run / "recipe.yaml")
+        trainer = Trainer(recipe, job.data, plan, world)
         loop = Loop(trainer, job.run, stop, report, judge, pulse.patient)
         marker = read_marker(job.run) or Marker()
         loop.restore(marker.scale, marker.earlier_scale)
@@ -98,6 +100,9 @@ def _train(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None
         for line in lines:
             report("sample", text=line)
         report("end", reason=reason, step=trainer.progress.step)
+    if recipe.model.name not in BUNDLED:  # A rank skips Python's exit, which flushes a user's files.
+        gc.unfreeze()
+        flush_files()
     world.close()
 
 
