@@ -11,7 +11,7 @@ from mgpu.model import Examples
 
 Lengths = tuple[int, ...]
 
-MOST_SHAPES = 6
+MOST_SHAPES = 7
 _SAMPLED_BATCHES = 400
 _WORTHWHILE = 0.99
 """One more shape must shrink the padded batches to this share."""

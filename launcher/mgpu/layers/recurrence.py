@@ -19,6 +19,10 @@ from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
 Tensors = list[tf.Tensor]
 Context = dict[str, tf.Tensor]
 
+_DEEP_STEP = 6
+"""Under XLA, a step with this many results stores them packed, and apart from its arithmetic. That saves a
+deep cell most of its copies and much compiling, but would only add kernels to an LSTM."""
+
 
 class Cell(keras.Layer):
     """One step of a recurrence. Masks should be boolean, so that no gradient is carried for them."""
@@ -117,13 +121,20 @@ class _Loop:
 
         The kernels then do not depend on the sequence's length, and those of one shape serve the others.
         """
-        return list(xla.optimization_barrier(*stored)) if self.options.whole and stored else stored
+        return list(xla.optimization_barrier(*stored)) if self.deep and stored else stored
+
+    def _read(self, sequences: Tensors, index: tf.Tensor) -> Tensors:
+        return self._apart(_at(sequences, index))
+
+    def _store(self, arrays: list[tf.TensorArray], index: tf.Tensor, values: Tensors) -> list[tf.TensorArray]:
+        return _write(arrays, index, self._apart(values))
 
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
         taps, inputs = Taps(join=self.join), _at(self.inputs, 0)
         outputs, following = self._step(taps, inputs, self.state, self.constants)
         self.output_specs = _specs(outputs)
+        self.deep = self.options.whole and len(taps.results) >= _DEEP_STEP
         if self.options.training:
             values = [tf.identity(x) for x in (*self.state, *taps.results)]
             *gradients, d_constants, products = self._step_back(inputs, values, outputs, self.state)
@@ -134,13 +145,13 @@ class _Loop:
             self.places = list(range(len(self.state)))
             for i, x in enumerate(taps.results, len(self.state)):
                 self.places.append(i if values[i].op in read else states.get(id(x), i))
-            rank = 2 if self.options.whole else None
+            rank = 2 if self.deep else None
             self.kept_packing = Packing([values[i] for i in self.places], rank)
             self.summed = [i for i, gradient in enumerate(d_constants) if gradient is not None]
             self.multiplied = [index for index, _, _ in products]
             self.factor_packing = Packing([factor for _, *factors in products for factor in factors], rank)
             sums = [wide(tf.identity(self.constants[i])) for i in self.summed]
-            self.sum_packing = Packing(sums, 1 if self.options.whole else None)
+            self.sum_packing = Packing(sums, 1 if self.deep else None)
 
     def _time(self, step: tf.Tensor) -> tf.Tensor:
         return self.length - 1 - step if self.reverse else step
@@ -172,11 +183,11 @@ class _Loop:
         def body(i: tf.Tensor, carry: Any) -> Any:
             state, outputs, kept = carry
             taps, time = Taps(self.transposed, self.join), self._time(first + i)
-            values, following = self._step(taps, _at(self.inputs, time), state, self.constants)
-            outputs = outputs and _write(outputs, time, values)
+            values, following = self._step(taps, self._read(self.inputs, time), state, self.constants)
+            outputs = outputs and self._store(outputs, time, values)
             if keep:
                 values = [*state, *taps.results]
-                kept = _write(kept, i, self._apart(self.kept_packing.pack([values[j] for j in self.places])))
+                kept = self._store(kept, i, self.kept_packing.pack([values[j] for j in self.places]))
             return list(following), outputs, kept
 
         kept = _arrays(self.kept_packing.specs if keep else [], self.span)
@@ -213,15 +224,15 @@ class _Loop:
             (d_state, d_inputs, sums), factors = carry
             step = count - 1 - i
             time = self._time(first + step)
-            values = self.kept_packing.unpack(self._apart(_at(kept, step)))
+            values = self.kept_packing.unpack(self._read(kept, step))
             d_input, d_state, d_constants, products = self._step_back(
-                _at(self.inputs, time), values, _at(d_outputs, time), d_state
+                self._read(self.inputs, time), values, self._read(d_outputs, time), d_state
             )
             parts = self.sum_packing.pack([wide(d_constants[index]) for index in self.summed])
             sums = [total + part for total, part in zip(sums, parts, strict=True)]
             packed = self.factor_packing.pack([factor for _, *pair in products for factor in pair])
-            factors = _write(factors, step, self._apart(packed))
-            return (d_state, _write(d_inputs, time, d_input), sums), factors
+            factors = self._store(factors, step, packed)
+            return (d_state, self._store(d_inputs, time, d_input), sums), factors
 
         carry, factors = _repeat(
             count, body, (carry, _arrays(self.factor_packing.specs, self.span)), self.span

@@ -124,19 +124,18 @@ class _Walk:
         profile = choice.passes(index)[number]
         extra = (profile.peaks @ self._shape).max()
         if number == 2:
-            extra += self._accumulation(link, self._held[index])
+            extra += self._accumulation(link)
         self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
         return before + extra
 
-    def _accumulation(self, link: LinkProfile, held: float) -> float:
+    def _accumulation(self, link: LinkProfile) -> float:
         """What a block needs, besides its weights' gradients, to add them to the store."""
         problem = self._choice.problem
         buckets = [bucket for bucket in problem.profile.buckets if link.name in bucket.users]
         sizes = [math.prod(shape) for bucket in buckets for shape in bucket.weights.values()]
         if problem.xla != "blocks":  # One gradient at a time is widened or padded.
             return (8 - problem.itemsize) * max(sizes, default=0)
-        # All are joined in float32, and a recurrence's packed factors are copied apart.
-        return 4 * sum(sizes) + (held if "time" in link.passes else 0)
+        return 4 * sum(sizes)  # All are joined in float32.
 
     def forward(self) -> Effect:
         peak = 0.0
