@@ -73,7 +73,7 @@ def unrolled(cell, sequences, state, context, reverse):
         ("encoder", Options(fuse=False), True),
         ("decoder", Options(), False),
         ("decoder", Options(fuse=False, span=3), False),
-        ("lstm", Options(fuse=False, whole=True), False),
+        ("lstm", Options(fuse=False, whole=True, span=2), True),
         ("plain encoder", Options(fuse=False, whole=True), True),
         ("plain decoder", Options(fuse=False, whole=True, span=3), False),
         ("decoder", Options(fuse=False, whole=True), False),

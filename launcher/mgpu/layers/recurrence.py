@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from mgpu.layers.loops import new_arrays, read_all, repeat, shaped_like, specs_of, stack_all, write_all
 from mgpu.layers.packing import Packing
 from mgpu.layers.taps import Replay, Taps
 from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
@@ -40,65 +41,33 @@ def recur(
     cell: Cell, sequences: Tensors, state: Tensors, context: Context, reverse: bool = False
 ) -> tuple[Tensors, Tensors]:
     """Runs `cell` along the first axis, inside a traced function. Returns all outputs and the last state."""
+    length, whole_spans = keras.ops.shape(sequences[0])[0], options().whole and options().span > 0
+    if whole_spans:  # A GPU's host would wait at every step of a loop whose count XLA does not know.
+        spare = -length % options().span
+        sequences = [tf.pad(x, [[0, spare]] + [[0, 0]] * (x.shape.rank - 1)) for x in sequences]
     inputs = cell.project(sequences, context)
-    loop = _Loop(cell, inputs, state, context, reverse)
+    if whole_spans:
+        inputs = [*inputs, tf.range(length + spare) < length]
+    loop = _Loop(cell, inputs, state, context, reverse, whole_spans)
 
     @tf.custom_gradient
     def run(*_: tf.Tensor) -> tuple[Tensors, Callable[..., Any]]:
         return loop.forward(), loop.backward
 
     results = run(*inputs, *state, *loop.constants) if options().training else loop.forward()
-    return list(results[: -len(state)]), list(results[-len(state) :])
-
-
-def _repeat(count: Any, body: Callable[[tf.Tensor, Any], Any], carry: Any, most: Any = None) -> Any:
-    """Folds `body` over range(count), for a `count` of at most `most`."""
-    most = count if most is None else most
-    return tf.while_loop(
-        # XLA finds a loop's trip count only in a single comparison, and `maximum_iterations` is one. Without
-        # that count, the host waits for the GPU at every step to learn whether to go on.
-        lambda i, _: most is count or i < count,
-        lambda i, carry: (i + 1, _shaped(body(i, carry), carry)),
-        (0, carry),
-        parallel_iterations=1,
-        maximum_iterations=most,
-    )[1]
-
-
-def _shaped(values: Any, like: Any) -> Any:
-    for value, model in zip(tf.nest.flatten(values), tf.nest.flatten(like), strict=True):
-        if isinstance(value, tf.Tensor):
-            value.set_shape(model.shape)
-    return values
-
-
-def _arrays(like: list[Any], size: Any) -> list[tf.TensorArray]:
-    return [tf.TensorArray(x.dtype, size, element_shape=x.shape) for x in like]
-
-
-def _write(arrays: list[tf.TensorArray], index: tf.Tensor, values: Tensors) -> list[tf.TensorArray]:
-    return [array.write(index, value) for array, value in zip(arrays, values, strict=True)]
-
-
-def _stack(arrays: list[tf.TensorArray]) -> Tensors:
-    return [array.stack() for array in arrays]
-
-
-def _at(sequences: Tensors, index: tf.Tensor) -> Tensors:
-    return [x[index] for x in sequences]
-
-
-def _specs(tensors: Tensors) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
+    return [x[:length] if whole_spans else x for x in results[: -len(state)]], list(results[-len(state) :])
 
 
 class _Loop:
     """One use of a cell. Steps are counted in the order that they run; `_time` gives their position."""
 
-    def __init__(self, cell: Cell, inputs: Tensors, state: Tensors, context: Context, reverse: bool) -> None:
+    def __init__(
+        self, cell: Cell, inputs: Tensors, state: Tensors, context: Context, reverse: bool, whole_spans: bool
+    ) -> None:
+        """With `whole_spans`, the inputs are padded to them, and the last input says which steps are real."""
         self.cell, self.inputs, self.state, self.names = cell, inputs, list(state), list(context)
         self.constants = [*context.values(), *(weight.value for weight in cell.weights)]
-        self.options, self.reverse = options(), reverse
+        self.options, self.reverse, self.whole_spans = options(), reverse, whole_spans
         self.length = keras.ops.shape(inputs[0])[0]
         self.transposed: dict[int, tf.Tensor] = {}
         self.join = self._joined if self.options.whole else None
@@ -124,16 +93,16 @@ class _Loop:
         return list(xla.optimization_barrier(*stored)) if self.deep and stored else stored
 
     def _read(self, sequences: Tensors, index: tf.Tensor) -> Tensors:
-        return self._apart(_at(sequences, index))
+        return self._apart(read_all(sequences, index))
 
     def _store(self, arrays: list[tf.TensorArray], index: tf.Tensor, values: Tensors) -> list[tf.TensorArray]:
-        return _write(arrays, index, self._apart(values))
+        return write_all(arrays, index, self._apart(values))
 
     def _discover(self) -> None:
         """Traces a step and its gradient, without running them, to learn what the loops must carry."""
-        taps, inputs = Taps(join=self.join), _at(self.inputs, 0)
+        taps, inputs = Taps(join=self.join), read_all(self.inputs, 0)
         outputs, following = self._step(taps, inputs, self.state, self.constants)
-        self.output_specs = _specs(outputs)
+        self.output_specs = specs_of(outputs)
         self.deep = self.options.whole and len(taps.results) >= _DEEP_STEP
         if self.options.training:
             values = [tf.identity(x) for x in (*self.state, *taps.results)]
@@ -159,8 +128,12 @@ class _Loop:
     def _step(
         self, taps: Taps, inputs: Tensors, state: Tensors, constants: Tensors
     ) -> tuple[Tensors, Tensors]:
+        context = dict(zip(self.names, constants, strict=False))
         with bound(self.cell.weights, constants[len(self.names) :]):
-            return self.cell.step(taps, inputs, state, dict(zip(self.names, constants, strict=False)))
+            if not self.whole_spans:
+                return self.cell.step(taps, inputs, state, context)
+            outputs, following = self.cell.step(taps, inputs[:-1], state, context)
+        return outputs, [tf.where(inputs[-1], new, old) for new, old in zip(following, state, strict=True)]
 
     def _step_back(self, inputs: Tensors, kept: Tensors, d_outputs: Tensors, d_state: Tensors) -> Any:
         state, taps = kept[: len(self.state)], Replay(kept[len(self.state) :], self.join)
@@ -190,32 +163,33 @@ class _Loop:
                 kept = self._store(kept, i, self.kept_packing.pack([values[j] for j in self.places]))
             return list(following), outputs, kept
 
-        kept = _arrays(self.kept_packing.specs if keep else [], self.span)
-        state, outputs, kept = _repeat(count, body, (state, outputs, kept), self.span)
-        return state, outputs, _stack(kept)
+        kept = new_arrays(self.kept_packing.specs if keep else [], self.span)
+        state, outputs, kept = repeat(count, body, (state, outputs, kept), self.span)
+        return state, outputs, stack_all(kept)
 
     def _bounds(self, span: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return span * self.span, tf.minimum(self.span, self.length - span * self.span)
+        first = span * self.span
+        return first, self.span if self.whole_spans else tf.minimum(self.span, self.length - first)
 
     def forward(self) -> Tensors:
-        outputs = _arrays(self.output_specs, self.length)
+        outputs = new_arrays(self.output_specs, self.length)
         if not self.options.span:
             for index, weight in enumerate(self.cell.weights, len(self.names)):
                 if self.options.transpose and index in self.multiplied:
                     self.transposed[id(weight)] = tf.transpose(self.constants[index])
             state, outputs, self.kept = self._run(0, self.length, self.state, outputs, self.options.training)
-            return [*_stack(outputs), *state]
+            return [*stack_all(outputs), *state]
 
         def body(span: tf.Tensor, carry: Any) -> Any:
             state, outputs, starts = carry
             following, outputs, _ = self._run(*self._bounds(span), state, outputs, keep=False)
-            return following, outputs, _write(starts, span, state)
+            return following, outputs, write_all(starts, span, state)
 
-        state, outputs, starts = _repeat(
-            self.spans, body, (self.state, outputs, _arrays(self.state, self.spans))
+        state, outputs, starts = repeat(
+            self.spans, body, (self.state, outputs, new_arrays(self.state, self.spans))
         )
-        self.starts = _stack(starts)
-        return [*_stack(outputs), *state]
+        self.starts = stack_all(starts)
+        return [*stack_all(outputs), *state]
 
     def _run_back(self, first: Any, count: Any, kept: Tensors, d_outputs: Tensors, carry: Any) -> Any:
         """Carries the gradient back through `count` steps. Returns the matrices' gradients beside it."""
@@ -234,10 +208,10 @@ class _Loop:
             factors = self._store(factors, step, packed)
             return (d_state, self._store(d_inputs, time, d_input), sums), factors
 
-        carry, factors = _repeat(
-            count, body, (carry, _arrays(self.factor_packing.specs, self.span)), self.span
+        carry, factors = repeat(
+            count, body, (carry, new_arrays(self.factor_packing.specs, self.span)), self.span
         )
-        factors = self.factor_packing.unpack(_stack(factors))
+        factors = self.factor_packing.unpack(stack_all(factors))
         pairs = zip(self.multiplied, factors[::2], factors[1::2], strict=True)
         return carry, [_matrix_gradient(self.constants[index], x, dy) for index, x, dy in pairs]
 
@@ -251,17 +225,17 @@ class _Loop:
         d_outputs, d_state = list(upstream[: -len(self.state)]), list(upstream[-len(self.state) :])
         steps = [tf.TensorSpec(x.shape[1:], x.dtype) for x in self.inputs if x.dtype.is_floating]
         sums = self.sum_packing.pack(self._zeros(self.summed))
-        carry = (_shaped(d_state, self.state), _arrays(steps, self.length), sums)
+        carry = (shaped_like(d_state, self.state), new_arrays(steps, self.length), sums)
 
         def body(i: tf.Tensor, both: Any) -> Any:
             span = self.spans - 1 - i
-            _, _, kept = self._run(*self._bounds(span), _at(self.starts, span), [], keep=True)
+            _, _, kept = self._run(*self._bounds(span), read_all(self.starts, span), [], keep=True)
             carry, parts = self._run_back(*self._bounds(span), kept, d_outputs, both[0])
             return carry, [total + wide(part) for total, part in zip(both[1], parts, strict=True)]
 
         with tracing(self.options):
             if self.options.span:
-                carry, matrices = _repeat(self.spans, body, (carry, self._zeros(self.multiplied)))
+                carry, matrices = repeat(self.spans, body, (carry, self._zeros(self.multiplied)))
             else:
                 carry, matrices = self._run_back(0, self.length, self.kept, d_outputs, carry)
 
@@ -271,7 +245,7 @@ class _Loop:
             self.summed + self.multiplied, self.sum_packing.unpack(sums) + matrices, strict=True
         ):
             d_constants[index].append(tf.cast(part, self.constants[index].dtype))
-        stacked = iter(_stack(d_inputs))
+        stacked = iter(stack_all(d_inputs))
         return [
             *(next(stacked) if x.dtype.is_floating else None for x in self.inputs),
             *d_state,
