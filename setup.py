@@ -41,7 +41,8 @@ setup(
             "nvidia-cudnn-cu12>=9.10.2,<9.11",  # Later releases have no kernels for the V100.
             "tensorflow[and-cuda]>=2.22,<2.23",
         ],
-        "hub": ["keras-hub>=0.32", "keras<3.16"],  # KerasHub cannot be imported on Keras 3.16.
+        # KerasHub cannot be imported on Keras 3.16, and its byte-pair tokenizers fail with tokenizers 1.0.
+        "hub": ["keras-hub>=0.32", "keras<3.16", "tokenizers<1"],
         "test": [
             "build",
             "cuda-bindings>=12,<13",
