@@ -52,7 +52,7 @@ def relayed(report: Callable[..., None]) -> Iterator[None]:
 
 
 def take_input(path: Path) -> None:
-    """Reads the launcher's standard input in its place. A socket cannot be opened again, and stays empty."""
+    """Makes it the standard input, unless it cannot be opened, as a socket cannot."""
     with suppress(OSError):
         source = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         os.set_blocking(source, True)

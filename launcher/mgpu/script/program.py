@@ -8,6 +8,7 @@ import threading
 import traceback
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -102,6 +103,7 @@ def _keras(job: Job, request: Request, crew: Any, stop: threading.Event, report:
     crew.signals.install()
     if stop.is_set():
         leave(Halt("done"))
+    take_input(Path(os.devnull))  # The input that mpirun gives a rank never ends.
     if not job.devices[0].route:
         take_input(request.stdin)
     report("training")
@@ -129,6 +131,7 @@ def _horovod(job: Job, rank: int, request: Request, report: Reporter) -> None:
     from mgpu.script.horovod import mend
 
     mend()
+    take_input(Path(os.devnull))
     with relayed(report):
         status = execute(request)
         wind_up(threads=not status)  # After a failure, its threads may wait for the other ranks forever.
