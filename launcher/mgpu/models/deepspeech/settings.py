@@ -55,7 +55,7 @@ class Data(DataSettings):
     extend_vocabulary: bool = False
     """Add the training transcripts' other characters to the alphabet, or to the base's."""
     max_seconds: Positive = 60.0
-    """Longer clips are skipped."""
+    """Longer clips are skipped, but WER and CER count them."""
     order: Literal["shortest first", "shuffled"] = "shortest first"
     """Of the clips in each epoch."""
 

@@ -127,7 +127,7 @@ class Nematus(Task):
 
     def signatures(self, files: Sequence[Path], options: Evaluation) -> dict[str, str]:
         references = bleu.references(ParallelText(files, self.data.columns))
-        metric = bleu.metric(references, options.bleu_tokenizer or self.data.bleu_tokenizer)
+        metric = bleu.metric(references, self.data.bleu_tokenizer)
         return {"bleu": str(metric.get_signature())}
 
     def sound_in_float16(self) -> bool:
