@@ -20,7 +20,7 @@ def _crowd(module):
             # This leaves a step half of the memory that it needs besides the state.
             memory = module.tf.config.experimental.get_memory_info("GPU:0")
             taken = Job.from_environment().devices[0].memory - (memory["peak"] + memory["current"]) // 2
-            ballast.append(empty([taken // 4], module.tf.float32))
+            ballast.append(empty([taken // 4096, 1024], module.tf.float32))
         return step(trainer, *arguments)
 
     module.Trainer.step = crowded_step
