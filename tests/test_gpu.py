@@ -17,6 +17,8 @@ NARROW = ["model.embedding_size=32", "model.state_size=32"]
 NARROW += ["model.source_vocab_size=2000", "model.target_vocab_size=2000"]
 SHALLOW = ["model.rnn_enc_transition_depth=1", "model.rnn_dec_base_transition_depth=2"]
 RECIPES = SMALL | {"lstm_lm": TINY_LM, "nematus_wmt17": NARROW + SHALLOW}
+MIB = 8192
+"""Of each GPU. TensorFlow's allocator takes a thirty-second of that from the host, for each rank."""
 LAYOUTS = {
     "one GPU": (1, "microbatches=1"),
     "recomputing": (1, "microbatches=2 recompute=time"),
@@ -55,7 +57,7 @@ def pytest_generate_tests(metafunc):
 
 def launch(folder, recipe, keys, steps, gpus=1, kind="A100", supplies=(), name="gpus"):
     """Returns the machine, and what the command said. The precision is that of the GPU."""
-    machine = null_gpu.Machine(folder / name, gpus, kind, supplies=["gpu_probe", *supplies])
+    machine = null_gpu.Machine(folder / name, gpus, kind, mib=MIB, supplies=["gpu_probe", *supplies])
     options = [
         *sets(*keys, "train.precision=auto"),
         "--gpus",

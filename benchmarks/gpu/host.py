@@ -26,9 +26,12 @@ _NO_PAUSES = ["train.validate_every=1000000", "train.checkpoint_every=1000000"]
 
 @contextmanager
 def machine(gpus: int) -> Iterator[null_gpu.Machine]:
-    """Commands that start inside run on that many null A100s."""
+    """Commands that start inside run on that many null A100s.
+
+    Eight are smaller, since each rank's allocator takes a thirty-second of its GPU's size from the host.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        found = null_gpu.Machine(Path(scratch), gpus, supplies=["gpu_probe"])
+        found = null_gpu.Machine(Path(scratch), gpus, mib=None if gpus < 8 else 10240, supplies=["gpu_probe"])
         with mock.patch.dict(os.environ, found.variables()):
             yield found
 

@@ -83,7 +83,10 @@ class Mirror:
             graph.seed = random.SystemRandom().getrandbits(30) if graph.seed is None else graph.seed
             rows = Rows(rank, self._crew.world.size, self._crew.worker.total, self._idle)
             left = {model: iter(calls) for model, calls in findings.means.items()}
-            with intercepted(lambda m, arguments: rows.call(m, arguments, next(left[m])), left.__contains__):
+            splitting = intercepted(
+                lambda m, arguments: rows.call(m, arguments, next(left[m])), left.__contains__
+            )
+            with splitting, findings.unconnected.restoring():
                 return step(data)
 
         return tf.function(split, reduce_retracing=True, autograph=False)

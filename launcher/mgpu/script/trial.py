@@ -15,6 +15,7 @@ from mgpu.script import calls
 from mgpu.script.batch_axis.facts import Fact, Mixed, PerRow, summed_power
 from mgpu.script.batch_axis.follow import Follower
 from mgpu.script.graphs import Unsplittable, leaves, like, traced
+from mgpu.script.unconnected import Unconnected
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Findings:
     unsplittable: dict[keras.Model, str] = field(default_factory=dict)
     normalises: bool = False
     random: bool = False
+    unconnected: Unconnected = field(default_factory=Unconnected)
 
     def require_rows_alone(self, model: keras.Model) -> None:
         """The engine needs a call that has no result but an output for each example."""
@@ -144,7 +146,10 @@ def examine(step: Callable[[Any], Any], data: Any, unused: keras.Model | None = 
         return outputs
 
     def run(*flat: tf.Tensor) -> None:
-        with calls.intercepted(attempt, lambda model: model not in found.unsplittable):
+        with (
+            calls.intercepted(attempt, lambda model: model not in found.unsplittable),
+            found.unconnected.noting(),
+        ):
             step(like(data, flat))
         for trial in trials:
             try:
