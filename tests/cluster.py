@@ -13,10 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import eventually
-
-HANG = 1800
-"""Seconds. Only a guard against a hang, and never a claim about speed."""
+from helpers import HANG, eventually
 
 ADDRESSES = {"alpha": "10.77.0.1", "beta": "10.77.0.2"}
 GPUS = 2

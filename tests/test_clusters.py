@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import cluster
-from helpers import COMMAND, TESTS, TINY_LM, eventually, losses, records, sets
+from helpers import COMMAND, HANG, TESTS, TINY_LM, eventually, losses, records, sets
 from mgpu.data.prepared import prepare
 from mgpu.plan.hardware import instances, of_instance
 from mgpu.plan.planner import Planner
@@ -87,7 +87,7 @@ def further(run, alive):
         return {record["seconds"] for record in records(run)}
 
     before = stamps()
-    eventually(lambda: len(stamps() - before) > 2 or alive(), cluster.HANG)
+    eventually(lambda: len(stamps() - before) > 2 or alive())
 
 
 def running(process):
@@ -114,8 +114,8 @@ def test_two_hosts_give_one_devices_losses_through_two_cuts_of_their_link(
         links = [line for line in beta.shell("ss -Htnp").splitlines() if '"python' in line]
         assert any("10.77.0.1:" in line for line in links) and not any("172.17." in line for line in links)
         with cable_cut(alpha):
-            said = launch.communicate(timeout=cluster.HANG)[1]
-            eventually(lambda: not beta.processes("mgpu|prted"), cluster.HANG)
+            said = launch.communicate(timeout=HANG)[1]
+            eventually(lambda: not beta.processes("mgpu|prted"))
     assert launch.returncode == 1 and "over eth0/ens5" in said
     assert "No answer from beta. Launch again" in said and "Traceback" not in said
 
@@ -127,7 +127,7 @@ def test_two_hosts_give_one_devices_losses_through_two_cuts_of_their_link(
         further(job.run, lambda: running(launch))
         with cable_cut(alpha):
             job.hurry()
-            said = launch.communicate(timeout=cluster.HANG)[1]
+            said = launch.communicate(timeout=HANG)[1]
     assert launch.returncode == 0 and "with 1 of 2 devices" in said, said
     assert [len(records(job.run)[step]["peak_bytes"]) for step in (0, -1)] == [2, 1]
     np.testing.assert_allclose(losses(job.run), one_device, rtol=1e-5)
@@ -202,7 +202,7 @@ def waiting(alpha, number, folder):
 
 
 def finished(alpha, number, folder):
-    eventually(lambda: state(alpha, number) not in ("PENDING", "RUNNING", "COMPLETING"), cluster.HANG)
+    eventually(lambda: state(alpha, number) not in ("PENDING", "RUNNING", "COMPLETING"))
     said = (folder / f"slurm-{number}.out").read_text()
     assert state(alpha, number) == "COMPLETED", said
     return said

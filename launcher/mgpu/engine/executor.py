@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -72,18 +73,28 @@ class Executor:
         carrying = [block for block in self._blocks if block.carries_state]
         return {block.name: list(block.layer.initial_state(rows)) for block in carrying}
 
+    def _own(self, batch: Batch) -> list[Fields]:
+        return [micro[self._world.rank % self._plan.layout.vocab] for micro in batch.micros]
+
+    def prepared(self, batch: Batch) -> Batch:
+        """The batch with its `indices`. This needs no device, so it can be done ahead, on another thread."""
+        if batch.indices is not None:
+            return batch
+        indices = [
+            {name: link.prepare(micro, fields, batch.keep_padding) for name, link in self._passes.items()}
+            for micro, fields in zip(batch.micros, self._own(batch), strict=True)
+        ]
+        return replace(batch, indices=indices)
+
     def inputs(self, batch: Batch, seed: float | None, states: dict[int, States]) -> Inputs:
         """Rows start from `states` if the batch continues the one before."""
-        own = [micro[self._world.rank % self._plan.layout.vocab] for micro in batch.micros]
+        own = self._own(batch)
         row_sets = own[:1] if self._plan.along_time else own
         if not (batch.continues and states):
             states = {index: self._initial_states(len(x[NOISE])) for index, x in enumerate(row_sets)}
         return {
             "fields": [{name: fields[name] for name in self._read} for fields in own],
-            "indices": [
-                {name: link.prepare(micro, fields, batch.keep_padding) for name, link in self._passes.items()}
-                for micro, fields in zip(batch.micros, own, strict=True)
-            ],
+            "indices": self.prepared(batch).indices or [],
             "states": states,
             "seed": [] if seed is None else [np.array(seed, np.float32)],
         }

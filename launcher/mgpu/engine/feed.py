@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Batch:
     """Padding is computed like real tokens, so that shapes and memory do not depend on the examples."""
     continues: bool = False
     """Each row goes on from where it was in the batch before."""
+    indices: list[dict[str, Any]] | None = None
+    """For each micro-batch, what the links derive from it, once `Executor.prepared` has added that."""
 
 
 def collate(

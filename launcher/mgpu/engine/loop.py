@@ -101,7 +101,8 @@ class Loop:
         order = training_batches(trainer.training, settings.batch_size, settings.seed, progress.step)
         numbered = enumerate(order, progress.step + 1)
         batches = ahead(
-            (trainer.feed.batch(trainer.training, indices, step), indices) for step, indices in numbered
+            (trainer.executor.prepared(trainer.feed.batch(trainer.training, indices, step)), indices)
+            for step, indices in numbered
         )
         if self._world.rank == 0:
             with writing(self._run):

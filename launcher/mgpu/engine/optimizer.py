@@ -164,7 +164,13 @@ class Optimizer:
             for piece in pieces:
                 update = self._updater(tuple(piece.state), piece.fused)
                 update(piece.weights, piece.gradients, factors, *piece.state.values())
-            transfers.share_weights(world, bucket)
+            if self._xla != "blocks":  # Its weights travel while the next bucket is updated.
+                transfers.share_weights(world, bucket)
         self._store.clear()
+        if (
+            self._xla == "blocks"
+        ):  # A GPU updates a bucket in less time than the host needs for another graph.
+            for bucket in self._pieces:
+                transfers.share_weights(world, bucket)
         transfers.finish(world)
         return outcome

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from mgpu.engine import recording
 
@@ -29,11 +30,12 @@ class Staged:
             self._specs = [x if isinstance(x, tf.Variable) else _loose(x) for x in inputs]
         if self._traced is None:
             self._traced = tf.function(self._function, autograph=False).get_concrete_function(*self._specs)
-            self._captures = self._traced.captured_inputs
+            self._captures, self._count = self._traced.captured_inputs, len(self._traced.outputs)
+            self._name = self._traced.inference_fn.name
         if noted := recording.current():
             return noted.call(self._function, inputs, self._traced.outputs)
         tensors = (_tensor(x, spec) for x, spec in zip(inputs, self._specs, strict=True))
-        return self._traced.inference_fn.call_flat(*tensors, *self._captures) or []
+        return context.context().call_function(self._name, [*tensors, *self._captures], self._count) or []
 
 
 def _loose(x: Any) -> tf.TensorSpec:

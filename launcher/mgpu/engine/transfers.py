@@ -1,27 +1,50 @@
 """The world's transfers in a form that can be recorded. A group of one rank needs none."""
 
+import functools
 from collections.abc import Callable
+from fractions import Fraction
 
 import tensorflow as tf
 
+from mgpu.comm.buffers import empty
 from mgpu.comm.world import Ranks, World
 from mgpu.engine.recording import on_host
+from mgpu.engine.staged import Staged
 from mgpu.engine.store import Bucket
 
 
-def _exchanged(exchange: Callable[[Ranks, tf.Tensor], tf.Tensor], ranks: Ranks, x: tf.Tensor) -> tf.Tensor:
-    if len(ranks) == 1:
-        return x
-    like = tf.TensorSpec([None, *x.shape[1:]], x.dtype)
-    return on_host(lambda x: [exchange(ranks, x)], x, results=[like])[0]
+@functools.cache
+def _allocator(factor: Fraction, dtype: tf.DType, rank: int) -> Staged:
+    """Makes room for a tensor with `factor` times the rows of its input. In a graph, that costs no call."""
+
+    def allocate(x: tf.Tensor) -> tf.Tensor:
+        rows, *others = tf.unstack(tf.shape(x))
+        return empty([rows * factor.numerator // factor.denominator, *others], dtype)
+
+    return Staged(allocate)
 
 
 def summed(world: World, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
-    return _exchanged(world.summed, ranks, whole)
+    """As `World.summed`."""
+    if len(ranks) == 1:
+        return whole
+    (part,) = _allocator(Fraction(1, len(ranks)), whole.dtype, len(whole.shape))(whole)
+    on_host(functools.partial(_now, world, world.reduce_scatter, ranks), whole, part)
+    return part
 
 
 def gathered(world: World, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
-    return _exchanged(world.gathered, ranks, part)
+    """As `World.gathered`."""
+    if len(ranks) == 1:
+        return part
+    (whole,) = _allocator(Fraction(len(ranks)), part.dtype, len(part.shape))(part)
+    on_host(functools.partial(_now, world, world.all_gather, ranks), whole, part)
+    return whole
+
+
+def _now(world: World, collective: Callable[..., None], ranks: Ranks, *tensors: tf.Tensor) -> None:
+    collective(ranks, *tensors)
+    world.finish()
 
 
 def sum_gradients(world: World, bucket: Bucket) -> None:

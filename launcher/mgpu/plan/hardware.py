@@ -17,10 +17,11 @@ from mgpu.units import parse_size
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 
-# What a GPU's published peaks shrink to, and what each call and launch costs. The launch is fitted to replays
-# on an H100 (docs/gpu.md), and the call is timed on CPU. The rest is assumed.
+# What a GPU's published peaks shrink to is assumed. A launch is fitted to replays on an H100, and the host's
+# time for a step, a call and a transfer to TensorFlow's GPU runtime (docs/gpu.md).
 _ATTAINED = 0.6
-_CALL_SECONDS, _LAUNCH_SECONDS, _TRANSFER_SECONDS = 1e-4, 2e-6, 1.5e-4
+_LAUNCH_SECONDS = 2e-6
+_STEP_SECONDS, _CALL_SECONDS, _TRANSFER_SECONDS = 6e-4, 1.5e-5, 1.5e-4
 _OPERATIONS_PER_LAUNCH = 10
 
 
@@ -41,6 +42,7 @@ class Instance(Settings):
         peaks = dict(zip(("float32", "float16", "bfloat16"), self.tflops, strict=True))
         byte, itemsize = 1e-9 / (_ATTAINED * self.memory_gbps), 4 if precision == "float32" else 2
         return Rates(
+            step=_STEP_SECONDS,
             calls=_CALL_SECONDS,
             operations=_LAUNCH_SECONDS / _OPERATIONS_PER_LAUNCH,
             kernels=2 * _LAUNCH_SECONDS,

@@ -102,6 +102,8 @@ class Profile(BaseModel):
 class Rates(BaseModel):
     """A device's seconds for one of each kind of work."""
 
+    step: float = 0
+    """What the host takes for a step while the device has nothing to do."""
     calls: float
     """From Python into TensorFlow."""
     operations: float

@@ -148,6 +148,7 @@ def step_seconds(choice: Choice, passes: float) -> float:
     """A whole step whose schedule takes `passes` seconds."""
     problem, ranks = choice.problem, choice.layout.ranks
     seconds = passes + max(update_seconds(choice, stage) for stage in range(choice.layout.stages))
+    seconds += problem.rates.step
     if problem.cores:
         seconds *= max(ranks / problem.cores, 1)
     return float(seconds)
