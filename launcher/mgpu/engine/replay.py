@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from mgpu.comm.buffers import after
@@ -130,7 +129,7 @@ class Replay:
 
     def __call__(self, given: Any) -> Any:
         flat = tf.nest.flatten(given)
-        key = tuple(x.shape for x in flat if isinstance(x, np.ndarray))
+        key = tuple(tuple(x.shape) for x in flat)
         if program := self._programs.get(key):
             return program.run(flat, self._clock, self._name, None)
         program = self._programs[key] = _Program(self._function, given)
