@@ -41,4 +41,5 @@ for batch in [*np.split(np.arange(24), 3)] * 2:
         loss = tf.reduce_mean((looped(x[batch][own])[:, 0] - y[batch][own]) ** 2)
     gradients = DistributedGradientTape(tape).gradient(loss, looped.trainable_variables)
     looped.optimizer.apply(gradients, looped.trainable_variables)
-print(json.dumps({"alone": flat(alone), "fitted": fitted, "looped": flat(looped)}))
+# In one write, so that the other rank's line cannot come between this one and its end.
+print(json.dumps({"alone": flat(alone), "fitted": fitted, "looped": flat(looped)}) + "\n", end="")
