@@ -117,7 +117,7 @@ def test_a_long_batch_of_wmt17_takes_few_launches(tmp_path):
     keys = [*NARROW, f"data.train={write_corpus(tmp_path / 'text', [50] * 160)}"]
     machine, _ = launch(tmp_path, "nematus_wmt17", keys, 4)
     step = per_step(readings(machine), 1, 4)
-    assert step["kernels"] + step["graphs"] + step["within_device"] < 3000
+    assert step["kernels"] + step["graphs"] + step["within_device"] < 3500
     assert (step["to_host"], step["to_device"]) == (1, 1)
 
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 Tensors = list[tf.Tensor]
 
@@ -69,4 +70,6 @@ def _row_means(first: Tensors, second: Tensors) -> tuple[Tensors, Tensors]:
 
 
 def _column_sums(xs: Tensors) -> Tensors:
-    return tf.split(tf.reduce_sum(tf.concat(xs, 1), 0), [x.shape[1] for x in xs])
+    # Over few rows, XLA would fuse the sums of all layers into one kernel, and compile it for minutes.
+    (sums,) = xla.optimization_barrier(tf.reduce_sum(tf.concat(xs, 1), 0))
+    return tf.split(sums, [x.shape[1] for x in xs])

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from mgpu.layers.tracing import kernel, options, times_transposed
 
@@ -76,8 +77,11 @@ class Replay(Taps):
         parts, matrix = [next(self._stored) for _ in weights], tf.cast(self._join(weights), x.dtype)
 
         def gradient(*d_parts: tf.Tensor) -> tf.Tensor:
-            self.factors += [(weight, x, dy) for weight, dy in zip(weights, d_parts, strict=True)]
-            return times_transposed(tf.concat(d_parts, 1), matrix)
+            # Without the barrier, XLA would compute the parts a second time in order to store them.
+            (joined,) = xla.optimization_barrier(tf.concat(d_parts, 1))
+            stored = tf.split(joined, [weight.shape[1] for weight in weights], 1)
+            self.factors += [(weight, x, dy) for weight, dy in zip(weights, stored, strict=True)]
+            return times_transposed(joined, matrix)
 
         return tf.custom_gradient(lambda _: (parts, gradient))(x)
 
