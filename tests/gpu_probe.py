@@ -45,7 +45,7 @@ def _probe(module):
         _so_far["compile_seconds"] += _processor_seconds() - start
 
     def probed_step(trainer, batch, *more):
-        outcome, fields = step(trainer, batch, *more), batch.micros[0][0]
+        outcome, fields = step(trainer, batch, *more), trainer.executor._own(batch)[0]
         for side in [side for side in ("source", "target") if side in fields]:
             _so_far["tokens"] += int((fields[side] >= 0).sum())
             _so_far["positions"] += fields[side].size
