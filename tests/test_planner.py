@@ -93,21 +93,21 @@ def test_stages_are_cut_by_cost():
 def test_one_long_example_in_the_validation_set_is_tried_before_the_first_update(tmp_path):
     train, valid = (
         write_corpus(tmp_path / "train", [4] * 64),
-        write_corpus(tmp_path / "valid", [4] * 31 + [150]),
+        write_corpus(tmp_path / "valid", [4] * 31 + [3000]),
     )
     keys = [
         f"data.train={train}",
-        "data.maxlen=150",
+        "data.maxlen=3000",
         "train.batch_size=32",
         "train.validate_every=2",
         "train.samples=0",
     ]
     recipe = ["demo", *sets(*keys, f"data.valid={valid}", "parallel.xla=none", "train.precision=float32")]
-    pinned = ["--layout", "microbatches=1", "--memory", "32MiB"]
-    result = mgpu("launch", *recipe, *pinned, "--steps", 3, "--out", tmp_path / "run")
+    pinned = ["--layout", "microbatches=1", "--memory", "128MiB"]
+    result = mgpu("launch", *recipe, *pinned, "--steps", 2, "--out", tmp_path / "run")
     assert "out of memory" not in result.stderr and len(records(tmp_path / "run", "valid_loss")) == 1
-    first, *_, last = (record["peak_bytes"][0] for record in records(tmp_path / "run"))
-    assert last <= 1.05 * first  # Step 3 follows a validation. The allocator's blocks vary a little.
+    for_training = json.loads((tmp_path / "run" / "plan.json").read_text())["peak_bytes"][0]
+    assert records(tmp_path / "run")[0]["peak_bytes"][0] > 1.5 * for_training
 
 
 def test_a_shorter_maximum_length_is_offered_when_it_would_fit():

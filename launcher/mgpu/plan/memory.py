@@ -135,7 +135,8 @@ class _Walk:
         sizes = [math.prod(shape) for bucket in buckets for shape in bucket.weights.values()]
         if problem.xla != "blocks":  # One gradient at a time is widened or padded.
             return (8 - problem.itemsize) * max(sizes, default=0)
-        return 4 * sum(sizes)  # All are joined in float32.
+        # All are joined in float32, and the largest one's product needs scratch memory of about its own size.
+        return 4 * sum(sizes) + problem.itemsize * max(sizes, default=0)
 
     def forward(self) -> Effect:
         peak = 0.0
