@@ -167,9 +167,8 @@ class Optimizer:
             if self._xla != "blocks":  # Its weights travel while the next bucket is updated.
                 transfers.share_weights(world, bucket)
         self._store.clear()
-        if (
-            self._xla == "blocks"
-        ):  # A GPU updates a bucket in less time than the host needs for another graph.
+        # A GPU updates a bucket in less time than the host needs for another graph.
+        if self._xla == "blocks":
             for bucket in self._pieces:
                 transfers.share_weights(world, bucket)
         transfers.finish(world)

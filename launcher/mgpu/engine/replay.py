@@ -31,9 +31,9 @@ class _Graph:
 
     def __init__(self, calls: list[Call], wanted: set[Symbol], arrays: "_Arrays") -> None:
         self._calls, self._arrays = calls, arrays
-        made = [symbol for call in calls for symbol in call.outputs]
+        made = dict.fromkeys(symbol for call in calls for symbol in call.outputs)
         read = dict.fromkeys(x for call in calls for x in call.inputs if isinstance(x, Symbol))
-        outside = [x for x in read if x not in set(made)]
+        outside = [x for x in read if x not in made]
         self.inputs = list(dict.fromkeys(arrays.buffer if x in arrays.places else x for x in outside))
         self.outputs = [symbol for symbol in made if symbol in wanted]
         specs = [tf.TensorSpec(x.shape, _at_boundary(x.dtype)) for x in self.inputs]
