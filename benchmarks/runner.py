@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mgpu.claim import fast_kernels
+from mgpu.worker.device_setup import fast_kernels
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 CORES = sorted(os.sched_getaffinity(0))[:2]

@@ -43,13 +43,13 @@ def compute(x):
 def exchange(world):
     """Every kind of transfer. Work lies on both sides of each, so that none of its orderings is spare."""
     write(WHOLE, compute(OTHER))
-    world.reduce_scatter(BOTH, WHOLE, PART)
+    world.start_reduce_scatter(BOTH, WHOLE, PART)
     compute(OTHER)
     world.finish()
     write(PART, compute(PART))
-    world.all_gather(BOTH, WHOLE, PART)
+    world.start_all_gather(BOTH, WHOLE, PART)
     world.finish()
-    compute(world.gathered(BOTH, compute(world.summed(BOTH, compute(WHOLE)))))
+    compute(world.all_gather(BOTH, compute(world.reduce_scatter(BOTH, compute(WHOLE)))))
     for sender in BOTH:
         if sender == RANK:
             world.share(None)
@@ -100,7 +100,7 @@ def receive_ready_before_its_allocation():
 
 
 def use_before_finish(world):
-    world.all_gather(BOTH, WHOLE, PART)
+    world.start_all_gather(BOTH, WHOLE, PART)
     compute(WHOLE)
 
 
@@ -117,7 +117,7 @@ def odd_tensors(world):
             assert [(x.shape, x.dtype) for x in found.values()] == [
                 (x.shape, x.dtype) for x in tensors.values()
             ]
-    assert world.gathered(BOTH, ids).shape == [4 * COUNT]
+    assert world.all_gather(BOTH, ids).shape == [4 * COUNT]
 
 
 def section(name, world, program=exchange, mutation=None):
@@ -161,11 +161,11 @@ def late_peer():
     world = connected()
     before = started()
     if RANK == 0:
-        world.reduce_scatter(BOTH, WHOLE, PART)
+        world.start_reduce_scatter(BOTH, WHOLE, PART)
     started_alone = started() - before
     MPI.COMM_WORLD.Barrier()
     if RANK == 1:
-        world.reduce_scatter(BOTH, WHOLE, PART)
+        world.start_reduce_scatter(BOTH, WHOLE, PART)
     eventually(lambda: started() > before)
     world.finish()
     return started_alone
@@ -177,13 +177,13 @@ def abandoned(joined):
     before = null_gpu.own_counts()
     if RANK == 1:
         for _ in range(2 * joined):
-            world.reduce_scatter(BOTH, WHOLE, PART)
+            world.start_reduce_scatter(BOTH, WHOLE, PART)
         world.abandon()
     MPI.COMM_WORLD.Barrier()
     heard = None
     if RANK == 0:
         for _ in range(2):
-            world.reduce_scatter(BOTH, WHOLE, PART)
+            world.start_reduce_scatter(BOTH, WHOLE, PART)
         try:
             world.finish()
         except Alarm:
@@ -201,7 +201,7 @@ def hanging():
     world.drain()
     readings = [world.stalled, world.stalled]
     null_gpu.hang_transfers(True)
-    world.all_gather(BOTH, WHOLE, PART)
+    world.start_all_gather(BOTH, WHOLE, PART)
     world.finish()
     readings += [world.stalled, world.stalled]
     null_gpu.hang_transfers(False)
@@ -230,8 +230,8 @@ def horovod_calls():
     part = view(whole, RANK * (2 << 20), 2 << 20)
     spies = {name: Mock(wraps=getattr(hvd, name)) for name in ("reducescatter", "allgather")}
     with patch.multiple(hvd, **spies):
-        world.reduce_scatter(BOTH, whole, part)
-        world.all_gather(BOTH, whole, part)
+        world.start_reduce_scatter(BOTH, whole, part)
+        world.start_all_gather(BOTH, whole, part)
         world.finish()
     hvd.shutdown()
     return [spy.call_count for spy in spies.values()]

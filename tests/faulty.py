@@ -163,7 +163,7 @@ def _launch():
             return check(self, 0, training)
         if lost := check(self, elapsed, training):
             _clock().unlink()
-        elif any("_dawdle" in pulse["stack"] for pulse in self.pulses.values()):
+        elif any("_dawdle" in heartbeat["stack"] for heartbeat in self.heartbeats.values()):
             slow.append(min(elapsed, 1))
             if sum(slow) > 2 * hang_seconds():
                 signal.raise_signal(signal.SIGTERM)

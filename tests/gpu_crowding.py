@@ -6,7 +6,7 @@ from pathlib import Path
 import null_gpu
 
 
-@null_gpu.after_import("mgpu.engine.trainer")
+@null_gpu.after_import("mgpu.frontends.recipe.trainer")
 def _crowd(module):
     step, ballast = module.Trainer.step, []
 
@@ -15,7 +15,7 @@ def _crowd(module):
         if trainer.progress.step == 2 and trainer.world.rank == 0 and not mark.exists():
             mark.touch()
             from mgpu.comm.buffers import empty
-            from mgpu.job import Job
+            from mgpu.worker.job import Job
 
             # This leaves a step half of the memory that it needs besides the state.
             memory = module.tf.config.experimental.get_memory_info("GPU:0")

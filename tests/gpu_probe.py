@@ -33,7 +33,7 @@ def _processor_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-@null_gpu.after_import("mgpu.engine.trainer")
+@null_gpu.after_import("mgpu.frontends.recipe.trainer")
 def _probe(module):
     step, turn = module.Trainer.step, module.Turns.turn
 

@@ -5,7 +5,7 @@ import os
 from null_gpu import after_import
 
 
-@after_import("mgpu.engine.trainer")
+@after_import("mgpu.frontends.recipe.trainer")
 def _starve(module):
     import tensorflow as tf
 
@@ -17,7 +17,7 @@ def _starve(module):
     def starved_step(trainer, *arguments, **options):
         trainer.steps_taken = getattr(trainer, "steps_taken", 0) + 1
         if trainer.steps_taken == 3 and os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-            trainer.world.reduce_scatter = out_of_memory
+            trainer.world.start_reduce_scatter = out_of_memory
         return step(trainer, *arguments, **options)
 
     module.Trainer.step = starved_step

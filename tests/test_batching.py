@@ -9,9 +9,9 @@ from mgpu.data.order import scramble, steps_per_epoch, training_batches
 from mgpu.engine.feed import Feed
 from mgpu.engine.layout import Layout
 from mgpu.engine.padding import MOST_SHAPES, padded_lengths
-from mgpu.engine.rate import learning_rate
 from mgpu.engine.split import Splitter, bucket, chunk_size
-from mgpu.engine.validation import ValidationFeed
+from mgpu.frontends.recipe.rate import learning_rate
+from mgpu.frontends.recipe.validation import ValidationFeed
 from mgpu.recipe.settings import Train
 
 

@@ -213,7 +213,7 @@ def test_the_example_job_is_signalled_requeues_and_ends_on_one_node(slurm, job, 
     script = ["--parsable", "--ntasks-per-node=1", EXAMPLES / "train.sbatch"]
     number = alpha.run("sbatch", *script, *job.words, cwd=tmp_path).stdout.strip()
     further(job.run, lambda: waiting(alpha, number, tmp_path))
-    assert beta.processes("mgpu.rank")
+    assert beta.processes("mgpu.worker.main")
     alpha.run("scancel", "--batch", "--signal=USR1", number)
     eventually(lambda: state(alpha, number) == "PENDING")
     job.hurry()

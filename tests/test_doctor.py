@@ -10,9 +10,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import COMMAND, TESTS, mgpu
-from mgpu.cli.proof import compare
-from mgpu.cluster import checkup, errand
+from mgpu.cluster import local_mpirun
 from mgpu.cluster.devices import Gpu
+from mgpu.doctor import checkup
+from mgpu.doctor.proof import compare
 
 
 def program(folder, name, text):
@@ -93,7 +94,7 @@ def test_losses_that_are_missing_or_not_numbers_never_pass():
 def test_ranks_that_hang_are_ended():
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(subprocess.TimeoutExpired):
-        errand.run(2, False, ["-c", "import time; time.sleep(600)"], seconds=1)
+        local_mpirun.run(2, False, ["-c", "import time; time.sleep(600)"], seconds=1)
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

@@ -26,11 +26,11 @@ from helpers import (
     sets,
     tensors,
 )
-from mgpu.checkpoints import Checkpoints, verify
 from mgpu.cluster import supervisor
 from mgpu.data.order import training_batches
 from mgpu.data.prepared import prepare
 from mgpu.recipe.load import find, load
+from mgpu.run.checkpoints import Checkpoints, verify
 
 FAULTY = [*TINY_LM, "model.name=faulty:Faulty", "model.num_layers=1", "parallel.xla=none"]
 LAUNCH = ["launch", "lstm_lm", *sets(*FAULTY), "--cpus", "2", "--memory", "64MiB"]

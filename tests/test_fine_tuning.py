@@ -161,7 +161,7 @@ def tuned(name, base, *keys):
 
 def inherited(recipe, data, shapes):
     """The starting weights, read in ranges that cut through rows. Fresh elements are -1."""
-    from mgpu.engine.inherited import Inherited
+    from mgpu.frontends.recipe.inherited import Inherited
 
     base = recipe.train.init_from
     checkpoint = base / "checkpoints/step-1"

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from helpers import COMMAND, records, sets
-from mgpu.checkpoints import Checkpoints
 from mgpu.errors import DiskFull
 from mgpu.files import filling
+from mgpu.run.checkpoints import Checkpoints
 from test_faults import SAVING, fault
 
 

@@ -8,7 +8,7 @@ import pytest
 import null_gpu
 from helpers import SMALL, TESTS, TINY_LM, mgpu, records, sets
 from mgpu.data.prepared import splits
-from mgpu.runs import Saved
+from mgpu.run.folder import Saved
 
 FIXTURE = TESTS / "fixtures" / "format-2"
 KEYS = SMALL | {

@@ -5,16 +5,19 @@ import mgpu
 
 ROOT = Path(mgpu.__file__).parent
 LAYERS = [
-    "errors",
-    "units files limits loss_scale",
-    "tensor_files job comm recipe.settings recipe.syntax data.sources",
-    "model traces claim pulse",
-    "data layers recipe",
-    "checkpoints",
-    "runs engine",
+    "errors compat",
+    "units files limits run.loss_scale",
+    "run.tensor_files worker.job comm recipe.settings recipe.syntax data.sources",
+    "model run.traces worker.device_setup worker.heartbeat",
+    "data layers recipe worker.failures",
+    "run.checkpoints",
+    "run engine",
     "inference plan",
-    "models cluster script report",
-    "rank selftest cli",
+    "models cluster report",
+    "frontends.keras frontends.horovod",
+    "script",
+    "frontends doctor",
+    "worker cli",
     "__main__",
 ]
 PLACES = {name: height for height, names in enumerate(LAYERS) for name in names.split()}

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from mgpu.cluster import checkup, hosts, infiniband, pool, probe
+from mgpu.cluster import hosts, infiniband, pool, probe
 from mgpu.cluster.devices import Gpu
 from mgpu.cluster.network import Interface
+from mgpu.doctor import checkup
 
 VERBS = """
 #include <stdlib.h>

@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers import COMMAND, TESTS, TINY_LM, assert_same_tensors, losses, mgpu, records, sets, tensors
-from mgpu.checkpoints import Checkpoints
+from mgpu.run.checkpoints import Checkpoints
 
 TINY = [
     "lstm_lm",

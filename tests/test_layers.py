@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 from mgpu.engine.optimizer import _squares, _update
+from mgpu.layers.cell_ops import Taps, floating
 from mgpu.layers.cells import Lstm
 from mgpu.layers.ctc import Ctc
 from mgpu.layers.dropout import drop, keep_mask
 from mgpu.layers.noise import at_site
 from mgpu.layers.noise import normal as keyed_normal
 from mgpu.layers.recurrence import recur
-from mgpu.layers.taps import Taps, floating
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.models.nematus.cells import DecoderCell, EncoderCell, dropout_masks, orthogonal
 from mgpu.models.nematus.settings import Model

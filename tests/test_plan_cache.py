@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from helpers import TESTS, TINY_LM
-from mgpu.cluster import agreement
+from mgpu.cluster import preflight
 from mgpu.data.prepared import prepare
 from mgpu.errors import InputError
 from mgpu.plan.hardware import instances, of_instance
@@ -87,8 +87,8 @@ def test_hosts_must_agree_on_every_module_of_the_model(tmp_path):
     (tmp_path / "recipe.yaml").write_text(to_yaml(recipe.sections()))
     (tmp_path / "plan.json").write_text(json.dumps({"modules": [str(module)]}))
     (tmp_path / ".hosts").write_text("mark")
-    launchers, data = agreement._view(tmp_path, None)
-    assert agreement.check(str(tmp_path), "mark", None, launchers) == data
+    launchers, data = preflight._view(tmp_path, None)
+    assert preflight.check(str(tmp_path), "mark", None, launchers) == data
     module.write_text("SCALE = 2")
     with pytest.raises(InputError, match=r"disagree on the model's code in .*layers_of_mine\.py"):
-        agreement.check(str(tmp_path), "mark", None, launchers)
+        preflight.check(str(tmp_path), "mark", None, launchers)

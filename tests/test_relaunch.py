@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from helpers import COMMAND, TESTS, eventually, mgpu, records, sets, write_corpus
-from mgpu.checkpoints import Checkpoints
-from mgpu.runs import RunFolder
+from mgpu.run.checkpoints import Checkpoints
+from mgpu.run.folder import RunFolder
 
 RECIPE = """
 model: {name: lstm_lm, vocab_size: 16, embedding_size: 4, state_size: 4, num_layers: 1, dropout: 0.2}

@@ -8,17 +8,17 @@ import pytest
 from safetensors.numpy import save_file
 
 from helpers import tensors
-from mgpu.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
 from mgpu.data.prepared import prepare
-from mgpu.engine.carry import Carry
 from mgpu.engine.chain import Chain
+from mgpu.engine.flat_params import FlatParams
 from mgpu.engine.layout import Layout, Plan
 from mgpu.engine.optimizer import Optimizer
+from mgpu.engine.recurrent_state import Carry
 from mgpu.engine.split import Splitter
-from mgpu.engine.store import Store
 from mgpu.recipe.load import find, load
 from mgpu.recipe.settings import Train
-from mgpu.tensor_files import TensorFile, fill
+from mgpu.run.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
+from mgpu.run.tensor_files import TensorFile, fill
 
 ALONE = SimpleNamespace(size=1, connect=lambda _: None, all_gather=lambda *_: None, finish=lambda: None)
 """Saving and loading touch only a rank's own part, so the ranks can take turns in one process."""
@@ -59,7 +59,7 @@ def test_any_layout_reads_what_any_other_wrote(seed, tmp_path):
         plan = random_plan(chance, chain)
         splitter, ranks = Splitter(plan.layout, batch, (4,), False), []
         for rank in range(plan.layout.ranks):
-            store, carry = Store(chain, plan, rank), Carry(chain, plan, splitter, rank)
+            store, carry = FlatParams(chain, plan, rank), Carry(chain, plan, splitter, rank)
             sharded = Optimizer(Train(optimizer=rule), store, ALONE, plan)
             ranks.append(dict.fromkeys(sharded.kinds, sharded) | {CARRIED: carry})
         shapes = dict.fromkeys(sharded.kinds, store.shapes) | {CARRIED: carry.shapes}

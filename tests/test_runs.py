@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from helpers import TESTS, mgpu, tensors
-from mgpu import runs
-from mgpu.checkpoints import Checkpoints, Progress, tensor_path
 from mgpu.errors import InputError, MgpuError
-from mgpu.runs import RunFolder, Saved, require_asked
-from mgpu.tensor_files import fill
+from mgpu.run.checkpoints import Checkpoints, Progress, tensor_path
+from mgpu.run.folder import RunFolder, Saved, require_asked
+from mgpu.run.tensor_files import fill
 
 SHAPES = {"weights": {"w": (3, 5), "b": (2,)}, "adam_m": {"w": (3, 5), "b": (2,)}}
 
@@ -214,7 +213,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_planning(tmp_path):
 
 
 def test_a_second_launch_is_kept_out_until_the_first_has_ended(theirs, monkeypatch):
-    monkeypatch.setattr(runs, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr("mgpu.run.folder._LOCK_SECONDS", 0)
     with (
         RunFolder(theirs).claimed(),
         pytest.raises(InputError, match="Another launch"),

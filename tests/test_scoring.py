@@ -12,8 +12,8 @@ import tensorflow as tf
 from helpers import COMMAND, TESTS, mgpu, records, sets
 from mgpu.data.prepared import prepare
 from mgpu.errors import InputError
-from mgpu.inference.session import Session
-from mgpu.runs import Saved
+from mgpu.inference.session import InferenceSession
+from mgpu.run.folder import Saved
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 DIGITS = dict(zip(WORDS, "零一二三四五六七八九", strict=True))
@@ -45,7 +45,7 @@ def chinese(tmp_path_factory):
 
 
 def translations(saved, path):
-    return Session(saved).generator.generate([path], saved.recipe.task().generation())
+    return InferenceSession(saved).generator.generate([path], saved.recipe.task().generation())
 
 
 def test_chinese_is_scored_by_character_and_the_signature_says_so(chinese):
@@ -152,7 +152,7 @@ def validated(saved):
 
 def test_evaluation_applies_the_scales_of_a_loss(own):
     saved = own("scales")
-    assert measured(saved, Session(saved)) == validated(saved)
+    assert measured(saved, InferenceSession(saved)) == validated(saved)
 
 
 def test_evaluation_takes_fewer_rows_when_memory_runs_out(own, monkeypatch):
@@ -162,7 +162,7 @@ def test_evaluation_takes_fewer_rows_when_memory_runs_out(own, monkeypatch):
         return {"zero": (tf.reduce_sum(tf.zeros([size, size])), 1)}
 
     saved = own("scales")
-    monkeypatch.setattr((session := Session(saved)).generator, "measures", hungry)
+    monkeypatch.setattr((session := InferenceSession(saved)).generator, "measures", hungry)
     assert measured(saved, session) == validated(saved)
 
 
@@ -170,7 +170,7 @@ def test_stock_keras_layers_get_their_trained_weights_and_no_mask_that_training_
     """Its generator also prints while validation scores it."""
     saved = own("keras", "train.validate_by=windows")
     assert records(saved.run, "valid_windows")[0]["valid_windows"] == 22
-    assert measured(saved, Session(saved)) == validated(saved)
+    assert measured(saved, InferenceSession(saved)) == validated(saved)
 
 
 def test_a_model_without_a_generator_is_evaluated_without_its_training_data(own):

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from helpers import COMMAND, eventually, mgpu, records, sets
-from mgpu.checkpoints import Checkpoints, verify
+from mgpu.run.checkpoints import Checkpoints, verify
 from test_relaunch import snapshot, write_project
 
 RUN = Path("run")

@@ -19,14 +19,14 @@ from mgpu.data.prepared import prepare, splits
 from mgpu.data.text import END
 from mgpu.errors import DiskFull, InputError
 from mgpu.inference.outputs import new_file
-from mgpu.inference.session import Session
+from mgpu.inference.session import InferenceSession
 from mgpu.inference.trained import LOGITS, LOSS, Trained
 from mgpu.model import PADDING
 from mgpu.models.musicvae import sample
 from mgpu.models.musicvae.network import INSTRUMENTS
 from mgpu.models.musicvae.notes import read_midi
 from mgpu.models.nematus.corpus import fields
-from mgpu.runs import Saved
+from mgpu.run.folder import Saved
 
 RUNS = SMALL | {
     "lstm_lm": [*TINY_LM, "parallel.data=2", "parallel.vocab=2"],
@@ -55,7 +55,9 @@ def validation(saved):
 
 
 def generated(saved, *files, **options):
-    return "".join(Session(saved).generator.generate(files, saved.recipe.task().generation(**options)))
+    return "".join(
+        InferenceSession(saved).generator.generate(files, saved.recipe.task().generation(**options))
+    )
 
 
 def whole(saved, wanted, given):
@@ -69,7 +71,7 @@ def whole(saved, wanted, given):
 @pytest.mark.parametrize("name", RUNS)
 def test_evaluation_finds_the_loss_that_validation_did(runs, name):
     saved = runs(name)
-    found = Session(saved).measure(validation(saved))
+    found = InferenceSession(saved).measure(validation(saved))
     assert found["loss"] == pytest.approx(records(saved.run, "valid_loss")[0]["valid_loss"], rel=1e-5)
 
 
@@ -87,7 +89,7 @@ def test_exports_give_the_same_outputs_without_mgpu(runs, tmp_path):
         },
     }
     for name, signatures in calls.items():
-        (session := Session(runs(name))).export(tmp_path / name)
+        (session := InferenceSession(runs(name))).export(tmp_path / name)
         assert signatures.keys() == session.generator.functions.keys()
         for signature, inputs in signatures.items():
             np.savez(tmp_path / name / f"{signature}.in", **inputs)
@@ -114,7 +116,7 @@ for folder in pathlib.Path().iterdir():
 
 def test_beam_search_reports_the_true_score_and_ignores_its_neighbours(runs):
     saved = runs("demo")
-    pairs, translate = validation(saved), Session(saved).generator.functions["translate"]
+    pairs, translate = validation(saved), InferenceSession(saved).generator.functions["translate"]
     source = pairs.collate(np.arange(6), 6, pairs.lengths.max(axis=0))["source"]
     greedy, beam = translate(source, 1), translate(source, 5)
     assert np.mean(beam["score"]) > np.mean(greedy["score"])
@@ -177,7 +179,7 @@ def test_a_run_that_names_its_own_code_is_not_imported_unasked(runs, tmp_path):
 
 def test_the_chatbot_carries_each_rows_state_from_step_to_step(runs):
     saved = runs("chatbot_rnn")
-    streams, session = validation(saved), Session(saved)
+    streams, session = validation(saved), InferenceSession(saved)
     total, advance = 0, session.generator.functions["advance"]
     for stretch in np.array_split(np.arange(len(streams.lengths)), 12):
         text = streams.collate(stretch, len(stretch), [8])
@@ -217,7 +219,9 @@ def test_transcribing_files_gives_what_was_scored(runs):
     task = saved.recipe.task()
     with splits(task) as files:
         for width in (1, 8):
-            scored = Session(saved).generator.score(files["valid"], None, task.decoding(beam_width=width))
+            scored = InferenceSession(saved).generator.score(
+                files["valid"], None, task.decoding(beam_width=width)
+            )
             assert generated(saved, *files["valid"], beam_width=width).splitlines() == scored.outputs
             assert any(scored.outputs)
 
@@ -232,7 +236,7 @@ def test_each_listed_clip_has_an_output_and_a_long_one_is_scored(runs, tmp_path)
     task = saved.recipe.task()
     task.store(folder := shutil.copytree(saved.learnt, tmp_path / "data"), "valid", [table])
     options = task.decoding(beam_width=1)
-    scored = Session(saved).generator.score([table], task.examples(folder, "valid"), options)
+    scored = InferenceSession(saved).generator.score([table], task.examples(folder, "valid"), options)
     heard = generated(saved, tmp_path / "long.wav", tmp_path / "short.wav", beam_width=1).splitlines()
     assert scored.outputs == ["", *heard] and all(heard)
     assert scored.scores["cer"] == sum(map(Levenshtein.distance, heard, ["one two", "ten"])) / 10
@@ -241,7 +245,7 @@ def test_each_listed_clip_has_an_output_and_a_long_one_is_scored(runs, tmp_path)
 def test_cached_wavenet_generation_equals_running_the_whole_window(runs, tmp_path):
     saved = runs("wavenet")
     start = np.random.default_rng(0).integers(32, size=(24, 200), dtype=np.int32)
-    extend = Session(saved).generator.functions["extend"]
+    extend = InferenceSession(saved).generator.functions["extend"]
     (logits,) = whole(saved, [LOGITS], {"samples": start})
     likeliest = np.argmax(logits, -1)
     assert len(np.unique(likeliest)) > 2
@@ -258,7 +262,7 @@ def test_cached_wavenet_generation_equals_running_the_whole_window(runs, tmp_pat
 
 def test_musicvae_plays_what_the_folded_network_predicts(runs, tmp_path):
     saved, z = runs("musicvae_trio"), np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32) * 300
-    tokens = Session(saved).generator.functions["decode"](z, 0.0, np.arange(2))["tokens"].numpy()
+    tokens = InferenceSession(saved).generator.functions["decode"](z, 0.0, np.arange(2))["tokens"].numpy()
     for index, logits in enumerate(whole(saved, INSTRUMENTS, {"z": z, "tokens": tokens})):
         unfolded = np.argmax(logits, -1).reshape(16, 16, 2).swapaxes(0, 1).reshape(256, 2)
         np.testing.assert_array_equal(unfolded, tokens[..., index])

@@ -9,8 +9,8 @@ import pytest
 
 import null_gpu
 from helpers import TESTS, TINY_LM, mgpu, sets
-from mgpu.checkpoints import Checkpoints
 from mgpu.cluster import mpi
+from mgpu.run.checkpoints import Checkpoints
 from null_gpu.ordering import Trace
 
 

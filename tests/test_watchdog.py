@@ -1,4 +1,4 @@
-"""What counts as frozen: the launcher's verdicts on a made-up clock, and the pulses of a real process."""
+"""What counts as frozen: the launcher's verdicts on a made-up clock, and the heartbeats of a real process."""
 
 import json
 import subprocess
@@ -61,11 +61,11 @@ def test_a_suspended_launcher_blames_no_rank():
 
 RANK = """
 import json, subprocess, sys, threading, zlib
-from mgpu.pulse import Pulse
+from mgpu.worker.heartbeat import Heartbeat
 
 def report(kind, **facts):
     heard.append(facts)
-    # A busy machine may starve a thread for some pulses, so this waits for the state, within reason.
+    # A busy machine may starve a thread for some heartbeats, so this waits for the state, within reason.
     if not done.is_set() and len(heard) > 2 and (facts["state"] == wanted or len(heard) > 1000):
         print(json.dumps(facts), flush=True)
         done.set()
@@ -75,24 +75,24 @@ def working():
     while not done.is_set(): zlib.crc32(bytes(1 << 22))
 def waiting(): exec(compile("done.wait()", "mgpu/comm/world.py", "exec"))
 def resting():
-    with pulse.patient(): done.wait()
+    with heartbeat.patient(): done.wait()
 def scoring():
-    with pulse.patient(), subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
+    with heartbeat.patient(), subprocess.Popen([sys.executable, "-c", "while True: pass"]) as child:
         done.wait()
         child.kill()
 
 heard, done = [], threading.Event()
 done.set()
-pulse = Pulse(report, 0, 0.1)
+heartbeat = Heartbeat(report, 0, 0.1)
 for act, wanted in zip((blocked, working, waiting, resting, scoring), sys.argv[1:]):
     heard.clear(), done.clear()
     act()
 """
 
 
-def test_a_pulse_tells_work_from_waiting_and_from_nothing():
+def test_a_heartbeat_tells_work_from_waiting_and_from_nothing():
     states = ["blocked", "working", "waiting", "working", "moving"]
     output = subprocess.check_output([sys.executable, "-c", RANK, *states], timeout=900)
     heard = [json.loads(line) for line in output.splitlines()]
-    assert [pulse["state"] for pulse in heard] == states
+    assert [heartbeat["state"] for heartbeat in heard] == states
     assert "in blocked" in heard[0]["stack"]

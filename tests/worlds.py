@@ -43,11 +43,11 @@ def train(folder, ranks, cases, transport="mpi", **environment):
 def _run(job, world):
     import tensorflow as tf
 
-    from mgpu.checkpoints import Checkpoints, Progress
     from mgpu.data.order import training_batches
     from mgpu.engine.layout import Plan
-    from mgpu.engine.trainer import Trainer
+    from mgpu.frontends.recipe.trainer import Trainer
     from mgpu.recipe.load import find, load
+    from mgpu.run.checkpoints import Checkpoints, Progress
 
     recipe = load(find(job["recipe"]), [*job["overrides"], "train.keep_checkpoints=9"])
     trainer = Trainer(recipe, Path(job["data"]), Plan.model_validate(job["plan"]), world)
@@ -101,11 +101,11 @@ def _functions():
 
 
 def _main(jobs, transport):
-    from mgpu.claim import claim
     from mgpu.cluster.devices import cpu_devices
+    from mgpu.worker.device_setup import set_up_device
 
     rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
-    claim(cpu_devices(size, 1 << 30)[rank])
+    set_up_device(cpu_devices(size, 1 << 30)[rank])
     from mgpu.comm.world import World
 
     world = World(transport)

@@ -9,10 +9,8 @@ from pathlib import Path
 import numpy as np
 from tape import Tape
 
-from mgpu import claim
 from mgpu.cluster.devices import cores
 from mgpu.data.prepared import prepare
-from mgpu.job import Device
 from mgpu.plan import speed
 from mgpu.plan.hardware import find_instance, of_instance
 from mgpu.plan.planner import Planner
@@ -21,6 +19,8 @@ from mgpu.plan.report import describe
 from mgpu.plan.search import ranked
 from mgpu.recipe.load import find, load
 from mgpu.units import GIB
+from mgpu.worker import device_setup
+from mgpu.worker.job import Device
 
 
 def export(options: argparse.Namespace) -> Tape:
@@ -34,7 +34,7 @@ def export(options: argparse.Namespace) -> Tape:
     plan, choice = describe(estimates), estimates[0].choice
 
     device = Device(memory=64 * GIB, cores=cores())
-    claim.claim(device)
+    device_setup.set_up_device(device)
     from recorder import Recorder
     from step import PASSES, UPDATE, record_passes, record_update
     from stock import record_stock
@@ -57,7 +57,7 @@ def export(options: argparse.Namespace) -> Tape:
     record_update(recorder, chain, plan, recipe.train.optimizer)
 
     tape.title += f": {plan.layout}, {plan.precision}, {rows} rows of {problem.longest}"
-    tape.flags = claim.environment(device.model_copy(update={"gpu": "0"})).get("XLA_FLAGS", "")
+    tape.flags = device_setup.environment(device.model_copy(update={"gpu": "0"})).get("XLA_FLAGS", "")
     memory = plan.stage_memory[0]
     tape.state_bytes, tape.planned_bytes = memory.state, memory.peak - memory.state
     for link, seconds in zip(chain.links, speed.link_seconds(choice).tolist(), strict=True):

@@ -13,11 +13,11 @@ from recorder import Recorder
 from tape import Value
 
 from mgpu.engine import optimizer
+from mgpu.engine.backward_split import Tensors, trace
 from mgpu.engine.chain import Chain
-from mgpu.engine.cut import Tensors, trace
+from mgpu.engine.flat_params import grouped
 from mgpu.engine.layout import SLOTS, Plan
 from mgpu.engine.split import ceil_div, chunk_size, padded
-from mgpu.engine.store import grouped
 from mgpu.layers.tracing import Options, tracing, wide
 from mgpu.model import Block, Fields, Lookup, Loss
 

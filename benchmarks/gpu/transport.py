@@ -39,14 +39,14 @@ def check_group(world: Any, ranks: tuple[int, ...]) -> None:
     total = sum(values(rank, count) for rank in ranks)
     own = np.split(total, len(ranks))[ranks.index(world.rank)]
     whole = tf.multiply(values(world.rank, count), 1)
-    np.testing.assert_array_equal(world.summed(ranks, whole), own)
-    world.reduce_scatter(ranks, whole, view(whole, first, PART))
-    world.all_gather(ranks, whole, view(whole, first, PART))
+    np.testing.assert_array_equal(world.reduce_scatter(ranks, whole), own)
+    world.start_reduce_scatter(ranks, whole, view(whole, first, PART))
+    world.start_all_gather(ranks, whole, view(whole, first, PART))
     world.finish()
     np.testing.assert_array_equal(whole, total)
 
     bits = tf.constant(values(world.rank, count, np.uint16))
-    world.all_gather(ranks, bits, view(bits, first, PART))
+    world.start_all_gather(ranks, bits, view(bits, first, PART))
     world.finish()
     parts = [np.split(values(rank, count, np.uint16), len(ranks))[i] for i, rank in enumerate(ranks)]
     np.testing.assert_array_equal(bits, np.concatenate(parts))
@@ -94,7 +94,7 @@ def raced(world: Any) -> tuple[bool, float]:
             spin((1,), (1,), (np.int64(SPIN_CYCLES),))
         cupy.copyto(whole.array, own.array)
     start = time.perf_counter()
-    world.reduce_scatter(everyone, whole, part)
+    world.start_reduce_scatter(everyone, whole, part)
     world.finish()
     seconds = time.perf_counter() - start
     with other_stream:  # Like TensorFlow's streams for copies.

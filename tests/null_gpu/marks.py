@@ -32,15 +32,15 @@ def _mark_promises(module: ModuleType) -> None:
         return queued[0]
 
     class MarkingWorld(module.World):
-        def reduce_scatter(self, ranks, whole, part):
+        def start_reduce_scatter(self, ranks, whole, part):
             if len(ranks) > 1:
                 queue("collective")
-            super().reduce_scatter(ranks, whole, part)
+            super().start_reduce_scatter(ranks, whole, part)
 
-        def all_gather(self, ranks, whole, part):
+        def start_all_gather(self, ranks, whole, part):
             if len(ranks) > 1:
                 queue("collective")
-            super().all_gather(ranks, whole, part)
+            super().start_all_gather(ranks, whole, part)
 
         def send(self, peer, tensors):
             number = queue("send")

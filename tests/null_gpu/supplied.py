@@ -10,7 +10,7 @@ def _channels_sum_rightly(world: ModuleType) -> None:
     world._sums_are_right = lambda found, ranks: True
 
 
-@after_import("mgpu.engine.trainer")
+@after_import("mgpu.frontends.recipe.trainer")
 def _steps_are_finite(trainer: ModuleType) -> None:
     read = trainer._read
 

@@ -17,8 +17,8 @@ import click
 @click.option("--install-horovod", is_flag=True, help="Build Horovod from source for this TensorFlow.")
 def doctor(gpus: int | None, cpus: int | None, transport: str, install_horovod: bool) -> None:
     """Show what mgpu can use here, and how to fix what it cannot."""
-    from mgpu.cli.console import results, say
-    from mgpu.cluster import checkup, horovod_build
+    from mgpu.cli.console import messages, results, say
+    from mgpu.doctor import checkup, horovod_build
 
     if gpus and cpus:
         raise click.UsageError("--gpus and --cpus exclude each other. Give one of them.")
@@ -31,6 +31,8 @@ def doctor(gpus: int | None, cpus: int | None, transport: str, install_horovod: 
         if fix:
             results.print(f"{'':14} {fix}", style="yellow", soft_wrap=True)
     if count := gpus or cpus:
-        from mgpu.cli.proof import prove
+        from mgpu.cli.launch import choose_transport
+        from mgpu.doctor.proof import prove, take_devices
 
-        prove(count, bool(gpus), transport)
+        found = take_devices(count, bool(gpus))
+        prove(found, choose_transport(transport, bool(gpus), count), results, messages)

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from mgpu.checkpoints import Checkpoints
 from mgpu.data.learnt import inherited_in
 from mgpu.data.prepared import Prepared, prepare
 from mgpu.errors import InputError
@@ -11,6 +10,7 @@ from mgpu.files import read_small
 from mgpu.model import Vocabulary
 from mgpu.recipe.load import BUNDLED, Recipe
 from mgpu.recipe.syntax import parse_yaml
+from mgpu.run.checkpoints import Checkpoints
 
 
 def prepare_for(recipe: Recipe, run: Path | None) -> tuple[Prepared, list[str]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mgpu.cli.console import say
 from mgpu.errors import InputError
 from mgpu.files import write_whole
-from mgpu.models.nematus.carry import carry_over
+from mgpu.models.nematus.import_config import carry_over
 from mgpu.recipe.load import find, load
 from mgpu.recipe.template import one_line, render
 

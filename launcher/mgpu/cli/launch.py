@@ -19,14 +19,14 @@ from mgpu.cluster.supervisor import (
     supervise,
 )
 from mgpu.cluster.watchdog import Lost, hang_seconds
-from mgpu.engine.course import Course
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import cache_folder, filling, write_whole, writing
-from mgpu.job import Job
+from mgpu.frontends.recipe.course import Course
 from mgpu.plan.planner import Planner
 from mgpu.plan.report import Report
-from mgpu.runs import RunFolder
+from mgpu.run.folder import RunFolder
 from mgpu.units import size
+from mgpu.worker.job import Job
 
 _MEMORY_RETRIES, _RESTARTS = 5, 20
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from mgpu.cluster import hosts, pool, slurm, tasks
 from mgpu.cluster.hosts import Entry
 from mgpu.errors import InputError, near_miss
-from mgpu.job import Device
 from mgpu.plan.hardware import Hardware
 from mgpu.recipe.load import Recipe, find
 from mgpu.recipe.overrides import Resolved, resolve
 from mgpu.recipe.settings import PLACEMENT
-from mgpu.runs import RunFolder, require_asked
+from mgpu.run.folder import RunFolder, require_asked
 from mgpu.units import parse_size
+from mgpu.worker.job import Device
 
 
 def layout_overrides(text: str) -> list[str]:

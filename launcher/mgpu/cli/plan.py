@@ -11,7 +11,7 @@ from mgpu.cluster.devices import visible_gpus
 from mgpu.errors import InputError, MgpuError
 from mgpu.model import Total
 from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
-from mgpu.plan.memory import Memory
+from mgpu.plan.memory import StageMemory
 from mgpu.plan.planner import Planner
 from mgpu.plan.report import Report
 from mgpu.units import size
@@ -118,7 +118,7 @@ def say_gain(report: Report) -> None:
         say(" ".join(report.notes), "yellow")
 
 
-def _bar(memory: Memory, limit: int) -> Text:
+def _bar(memory: StageMemory, limit: int) -> Text:
     bar, total = Text(), 0
     for part, count in asdict(memory).items():
         total += count

@@ -5,14 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mgpu.checkpoints import Progress
 from mgpu.data.prepared import Prepared, prepare, splits
 from mgpu.errors import InputError
 from mgpu.files import digest
 from mgpu.recipe.changes import Changes, changes, described, forbidden, spelled
 from mgpu.recipe.load import Recipe, Sections, check
 from mgpu.recipe.overrides import Resolved
-from mgpu.runs import Marker, RunFolder
+from mgpu.run.checkpoints import Progress
+from mgpu.run.folder import Marker, RunFolder
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from mgpu.cli.options import Options, layout_overrides
 from mgpu.cluster.supervisor import OutOfMemory, supervise
 from mgpu.cluster.watchdog import Lost
 from mgpu.errors import InputError, MgpuError
-from mgpu.job import Job
 from mgpu.plan.report import Report
 from mgpu.recipe.load import explain, parse_yaml
 from mgpu.recipe.settings import Parallel
@@ -24,6 +23,7 @@ from mgpu.script import signals
 from mgpu.script.originals import Originals
 from mgpu.script.request import Request
 from mgpu.units import size
+from mgpu.worker.job import Job
 
 _MEMORY_RETRIES = 2
 

@@ -13,22 +13,22 @@ from typing import TYPE_CHECKING, Any
 import click
 from pydantic import ValidationError
 
-from mgpu.checkpoints import WEIGHTS, tensor_path
-from mgpu.claim import claim, reserve
 from mgpu.cli.console import messages, say
 from mgpu.cluster import devices
 from mgpu.data.learnt import copy_learnt
 from mgpu.data.prepared import splits
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import filling
-from mgpu.job import Device
 from mgpu.recipe.load import explain
 from mgpu.recipe.settings import DataSettings, Settings
-from mgpu.runs import Saved
+from mgpu.run.checkpoints import WEIGHTS, tensor_path
+from mgpu.run.folder import Saved
 from mgpu.units import size
+from mgpu.worker.device_setup import reserve, set_up_device
+from mgpu.worker.job import Device
 
 if TYPE_CHECKING:
-    from mgpu.inference.session import Session
+    from mgpu.inference.session import InferenceSession
 
 
 def _parse(
@@ -73,16 +73,16 @@ def _claim(gpu: Device | None) -> Device:
     """That GPU if TensorFlow can use it, else the CPU."""
     if gpu:
         with contextlib.suppress(InputError):
-            claim(gpu)
+            set_up_device(gpu)
             return gpu
     (cpu,) = devices.cpu_devices(1, None)
-    claim(cpu)
+    set_up_device(cpu)
     reserve(cpu)
     return cpu
 
 
 @contextlib.contextmanager
-def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
+def _session(saved: Saved, gpu: Device | None) -> Iterator["InferenceSession"]:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     terminal = os.dup(2)
@@ -92,7 +92,7 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
             device = _claim(gpu)
             import tensorflow as tf
 
-            from mgpu.inference.session import Session
+            from mgpu.inference.session import InferenceSession
         finally:
             os.dup2(terminal, 2)
     if device.gpu:
@@ -103,7 +103,7 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["Session"]:
         say("TensorFlow cannot use the GPU, so the model runs on the CPU. `mgpu doctor` says why.", "yellow")
     say(f"Model: {saved.checkpoint}" + (f", on GPU {device.gpu}" if device.gpu else ""))
     try:
-        yield Session(saved)
+        yield InferenceSession(saved)
     except tf.errors.ResourceExhaustedError:
         on_host = "Use the host's memory with CUDA_VISIBLE_DEVICES set to nothing"
         raise MgpuError(

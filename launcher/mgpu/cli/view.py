@@ -12,8 +12,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 
 from mgpu.cli.console import messages, results, say
-from mgpu.job import Device
 from mgpu.units import size
+from mgpu.worker.job import Device
 
 _COMPILING = "Compiling for batch shape {} of {}. Later launches load it from the cache."
 _LINE_SECONDS = 5

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from mgpu.cluster.keeper import keep
+from mgpu.cluster.reaper import keep
 from mgpu.cluster.remote import EXIT
 
 

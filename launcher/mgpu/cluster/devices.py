@@ -11,9 +11,9 @@ from pathlib import Path
 from mgpu import limits
 from mgpu.cluster import topology
 from mgpu.errors import InputError
-from mgpu.job import Device
 from mgpu.plan.gpu_memory import GpuMemory
 from mgpu.units import GIB, MIB, size
+from mgpu.worker.job import Device
 
 RANK_OVERHEAD = 3 * GIB // 4
 """Host memory that a rank uses outside the allocator."""

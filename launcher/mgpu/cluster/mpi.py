@@ -15,7 +15,7 @@ from typing import Literal
 from mgpu.cluster import infiniband, network, remote
 from mgpu.errors import InputError
 from mgpu.files import cache_path, write_whole
-from mgpu.job import Device
+from mgpu.worker.job import Device
 
 SITE = "MGPU_MPI"
 

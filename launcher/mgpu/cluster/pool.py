@@ -12,8 +12,8 @@ from mgpu.cluster.devices import Gpu
 from mgpu.cluster.hosts import MOST_RANKS, Entry
 from mgpu.cluster.probe import Facts
 from mgpu.errors import InputError
-from mgpu.job import Device
 from mgpu.plan.hardware import Hardware, nearest_instance
+from mgpu.worker.job import Device
 
 _WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
 """For a process that may not open the other GPUs of its host. NCCL then goes through the network's code."""

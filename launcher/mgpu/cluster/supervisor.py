@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import IO, Any
 
-from mgpu.cluster.agreement import agreed
 from mgpu.cluster.mpi import environment, mpirun
+from mgpu.cluster.preflight import agreed
 from mgpu.cluster.remote import PYTHON
 from mgpu.cluster.watchdog import Lost, Watchdog, hang_seconds
 from mgpu.errors import InputError, MgpuError
-from mgpu.job import Job, parse_event
+from mgpu.worker.job import Job, parse_event
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 _ECHO_SECONDS = 1
@@ -101,7 +101,7 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             "Use --gpus-per-node in place of --gpus-per-task."
         )
     job = agreed(job)
-    command = [*PYTHON, "mgpu.cluster.keeper", *mpirun(job.devices, *PYTHON, "mgpu.rank")]
+    command = [*PYTHON, "mgpu.cluster.reaper", *mpirun(job.devices, *PYTHON, "mgpu.worker.main")]
     watch, other = _Watch(Watchdog(len(job.devices), job.hang_seconds)), []
 
     def on_signal(number: int, _: FrameType | None) -> None:
@@ -133,7 +133,7 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
             event = parse_event(line)
             if event is None:
                 other += [line] * bool(line.strip())
-            elif event["kind"] == "pulse":
+            elif event["kind"] == "heartbeat":
                 watch.dog.hear(event)
             elif event["kind"] == "signal":
                 on_signal(event["number"], None)
@@ -195,4 +195,4 @@ def _outcome(job: Job, watch: _Watch, mpirun_output: str) -> dict[str, Any]:
     if failure:
         raise Lost(failure["message"], [], tries=1)
     message = f"The ranks ended without finishing. Their logs are in {job.log(0).parent}.\n{mpirun_output}"
-    raise Lost(message.strip(), [], tries=1) if watch.dog.pulses else MgpuError(message.strip())
+    raise Lost(message.strip(), [], tries=1) if watch.dog.heartbeats else MgpuError(message.strip())

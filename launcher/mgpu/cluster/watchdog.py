@@ -1,10 +1,10 @@
-"""Decides from the ranks' pulses whether a job is frozen, and which rank is the cause."""
+"""Decides from the ranks' heartbeats whether a job is frozen, and which rank is the cause."""
 
 import os
 from typing import Any
 
 from mgpu.errors import InputError, MgpuError
-from mgpu.job import HANG_SECONDS
+from mgpu.worker.job import HANG_SECONDS
 
 _VARIABLE = "MGPU_HANG_SECONDS"
 _SLOW, _BUSY = 5, 30
@@ -33,24 +33,24 @@ class Watchdog:
     def __init__(self, ranks: int, limit: float) -> None:
         self._limit, self._now, self._moved, self._worked = limit, 0.0, 0.0, 0.0
         self._heard = [0.0] * ranks
-        self.pulses: dict[int, dict[str, Any]] = {}
+        self.heartbeats: dict[int, dict[str, Any]] = {}
         """The latest of each rank."""
 
-    def hear(self, pulse: dict[str, Any]) -> None:
-        if not self.pulses:
+    def hear(self, heartbeat: dict[str, Any]) -> None:
+        if not self.heartbeats:
             self._heard, self._moved, self._worked = [self._now] * len(self._heard), self._now, self._now
-        self.pulses[pulse["rank"]], self._heard[pulse["rank"]] = pulse, self._now
-        if pulse["state"] == "moving":
+        self.heartbeats[heartbeat["rank"]], self._heard[heartbeat["rank"]] = heartbeat, self._now
+        if heartbeat["state"] == "moving":
             self._moved = self._now
-        if pulse["state"] in ("moving", "working"):
+        if heartbeat["state"] in ("moving", "working"):
             self._worked = self._now
 
     def check(self, elapsed: float, training: bool) -> Lost | None:
         """A long gap between calls counts as a second: the launcher itself was suspended, and deaf."""
         self._now += min(elapsed, 1.0)
         # Loading a library silences a rank, for as long as the file system takes.
-        limit = self._limit * (1 if training else _SLOW if self.pulses else _BUSY)
-        states = {rank: pulse["state"] for rank, pulse in sorted(self.pulses.items())}
+        limit = self._limit * (1 if training else _SLOW if self.heartbeats else _BUSY)
+        states = {rank: heartbeat["state"] for rank, heartbeat in sorted(self.heartbeats.items())}
         own = [rank for rank, state in states.items() if state not in ("waiting", "joining")]
         quiet = {rank: self._now - heard for rank, heard in enumerate(self._heard)}
         # Joining ranks are silent for as long as another keeps them waiting.
@@ -72,7 +72,7 @@ class Watchdog:
         ):
             return Lost(
                 f"All ranks waited for each other for {longest:g} s, so a link between them is dead. "
-                f"{self._advice(min(self.pulses))}",
+                f"{self._advice(min(self.heartbeats))}",
                 [],
             )
         return None
@@ -83,5 +83,9 @@ class Watchdog:
         return Lost(message, ranks, tries)
 
     def _advice(self, rank: int) -> str:
-        stack = f"\nRank {rank} was last seen in\n{self.pulses[rank]['stack']}" if rank in self.pulses else ""
+        stack = (
+            f"\nRank {rank} was last seen in\n{self.heartbeats[rank]['stack']}"
+            if rank in self.heartbeats
+            else ""
+        )
         return f"To wait longer, raise {_VARIABLE} from {self._limit:g}.{stack}"

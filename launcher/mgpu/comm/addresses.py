@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
+
+from mgpu.compat.tensorflow import run_op
 
 _OP = b"MgpuAddress"
 _REMEMBERED = "_mgpu_address"
@@ -73,7 +74,7 @@ class _Kernel:
     def address(self, tensor: tf.Tensor) -> int:
         attributes = ("T", tensor.dtype.as_datatype_enum)
         with self._lock:
-            execute.execute(_OP, 0, [tensor], attributes, context.context())
+            run_op(_OP, [tensor], attributes)
             return self._seen.pop()
 
 

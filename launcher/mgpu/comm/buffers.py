@@ -55,7 +55,7 @@ def after(writes: list[tf.Tensor]) -> tf.Tensor:
         return tf.identity(True)
 
 
-class Memory:
+class HostMemory:
     """Shows a tensor's memory on the host to NumPy, and keeps it alive."""
 
     def __init__(self, tensor: tf.Tensor, typestr: str = "|u1") -> None:

@@ -48,7 +48,7 @@ def _wrong(world: World, found: tf.Tensor | None, expected: np.ndarray) -> list[
 def _reduce_scatter(world: World, count: int) -> Result:
     everyone = tuple(range(world.size))
     whole, part = _tensor(world.rank, count * world.size, tf.float32), zeros([count], tf.float32)
-    seconds = _seconds(world, lambda: world.reduce_scatter(everyone, whole, part))
+    seconds = _seconds(world, lambda: world.start_reduce_scatter(everyone, whole, part))
     expected = np.split(_values(list(everyone), count * world.size), world.size)[world.rank]
     return Result("reduce-scatter", _wrong(world, part, expected), 4 * count * (world.size - 1) / seconds)
 
@@ -56,7 +56,7 @@ def _reduce_scatter(world: World, count: int) -> Result:
 def _all_gather(world: World, count: int, dtype: tf.DType) -> Result:
     everyone = tuple(range(world.size))
     whole, part = zeros([count * world.size], dtype), _tensor(world.rank, count, dtype)
-    seconds = _seconds(world, lambda: world.all_gather(everyone, whole, part))
+    seconds = _seconds(world, lambda: world.start_all_gather(everyone, whole, part))
     wrong = _wrong(world, whole, np.concatenate([_values([rank], count) for rank in everyone]))
     return Result(f"all-gather, {dtype.name}", wrong, dtype.size * count * (world.size - 1) / seconds)
 

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from mpi4py import MPI
 
-from mgpu.comm.buffers import Memory
+from mgpu.comm.buffers import HostMemory
 from mgpu.comm.host_queue import HostQueue
 from mgpu.comm.messages import poll, subgroup
 
@@ -58,8 +58,8 @@ class MpiChannel:
         return [(self._comm.rank + shift) % self._comm.size for shift in range(1, self._comm.size)]
 
     def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        parts = np.asarray(Memory(whole, "<f4")).reshape(self._comm.size, -1)
-        total = np.asarray(Memory(part, "<f4"))
+        parts = np.asarray(HostMemory(whole, "<f4")).reshape(self._comm.size, -1)
+        total = np.asarray(HostMemory(part, "<f4"))
         sends = [request for peer in self._others() for request in self._post(parts[peer], peer)]
         total[:] = parts[self._comm.rank]
         for peer in self._others():
@@ -70,7 +70,7 @@ class MpiChannel:
         self._finish(sends)
 
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        parts, own = np.asarray(Memory(whole)).reshape(self._comm.size, -1), np.asarray(Memory(part))
+        parts, own = np.asarray(HostMemory(whole)).reshape(self._comm.size, -1), np.asarray(HostMemory(part))
         sends = [request for peer in self._others() for request in self._post(own, peer)]
         parts[self._comm.rank] = own
         for peer in self._others():
@@ -79,8 +79,8 @@ class MpiChannel:
 
     def send(self, tensors: Sequence[tf.Tensor]) -> None:
         peer = 1 - self._comm.rank
-        self._finish([request for x in tensors for request in self._post(np.asarray(Memory(x)), peer)])
+        self._finish([request for x in tensors for request in self._post(np.asarray(HostMemory(x)), peer)])
 
     def receive(self, tensors: Sequence[tf.Tensor]) -> None:
         for x in tensors:
-            self._fetch(np.asarray(Memory(x)), 1 - self._comm.rank)
+            self._fetch(np.asarray(HostMemory(x)), 1 - self._comm.rank)

@@ -53,7 +53,7 @@ class World:
 
     def _check(self, ranks: Ranks) -> None:
         values = np.arange(3 * len(ranks), dtype=np.float32)
-        found = self.gathered(ranks, self.summed(ranks, tf.multiply(values, self.rank + 1)))
+        found = self.all_gather(ranks, self.reduce_scatter(ranks, tf.multiply(values, self.rank + 1)))
         if not _sums_are_right(np.ravel(found), ranks):
             raise MgpuError(f"The {self._name} transport gave wrong sums among ranks {ranks}.")
 
@@ -85,31 +85,31 @@ class World:
         with self.clock.span("communication"):
             self._queue.drain()
 
-    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def start_reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
         """Queues `TransferQueue.reduce_scatter`. For a group of one, `part` must be `whole`."""
         if len(ranks) > 1:
             self._queue.reduce_scatter(ranks, whole, part)
 
-    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def start_all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
         """Queues `TransferQueue.all_gather`. For a group of one, `part` must be `whole`."""
         if len(ranks) > 1:
             self._queue.all_gather(ranks, whole, part)
 
-    def summed(self, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
+    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
         """This rank's part, along the first axis, of the group's sum."""
         if len(ranks) == 1:
             return whole
         part = empty([whole.shape[0] // len(ranks), *whole.shape[1:]], whole.dtype)
-        self.reduce_scatter(ranks, whole, part)
+        self.start_reduce_scatter(ranks, whole, part)
         self.finish()
         return part
 
-    def gathered(self, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
         """The group's tensors, joined along the first axis."""
         if len(ranks) == 1:
             return part
         whole = empty([part.shape[0] * len(ranks), *part.shape[1:]], part.dtype)
-        self.all_gather(ranks, whole, part)
+        self.start_all_gather(ranks, whole, part)
         self.finish()
         return whole
 

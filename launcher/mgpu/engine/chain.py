@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mgpu.compat.keras import autocasts
 from mgpu.engine.feed import collate
 from mgpu.errors import InputError
 from mgpu.layers.tracing import Options, bound, tracing
@@ -95,4 +96,4 @@ class Chain:
 
     def storage_dtype(self, weight: keras.Variable) -> tf.DType:
         """Matrices are held in the compute precision. Weights made with autocast=False stay float32."""
-        return self.dtype if weight._autocast else tf.float32
+        return self.dtype if autocasts(weight) else tf.float32

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.attr_value_pb2 import AttrValue, NameAttrList
-from tensorflow.core.framework.function_pb2 import FunctionDef
-from tensorflow.python.eager import context
+
+from mgpu.compat.tensorflow import FunctionDef, register_function, require_xla
 
 _NAMING_ATTRIBUTES = ("_class", "_gradient_op_type", "_user_specified_name")
 
@@ -37,9 +36,9 @@ class Compiled:
         outputs = tf.raw_ops.StatefulPartitionedCall(
             args=[*tensors, *self._traced.captured_inputs],
             Tout=[x.dtype for x in self._traced.outputs],
-            f=NameAttrList(name=self._name),
+            f=tf.compat.v1.NameAttrList(name=self._name),
         )
-        outputs[0].op._set_attr("_XlaMustCompile", AttrValue(b=True))
+        require_xla(outputs[0].op)
         for output, traced in zip(outputs, self._traced.outputs, strict=True):
             output.set_shape(traced.shape)
         return outputs
@@ -65,8 +64,7 @@ def _register(original: FunctionDef, library: dict[str, FunctionDef], known: dic
     function.signature.name = ""
     name = f"mgpu_{hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:32]}"
     function.signature.name = known[original.signature.name] = name
-    if not context.context().has_function(name):
-        context.context().add_function_def(function)
+    register_function(function)
     return name
 
 

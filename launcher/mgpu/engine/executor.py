@@ -14,14 +14,14 @@ import tensorflow as tf
 from mgpu.comm.world import Named, World
 from mgpu.engine import schedule, transfers
 from mgpu.engine.chain import Chain
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Batch
+from mgpu.engine.flat_params import FlatParams
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
 from mgpu.engine.loss import LossPasses, likeliest
 from mgpu.engine.passes import BlockPasses, Indices, Passes, States, TotalPasses, Work, total_of
 from mgpu.engine.recording import on_host
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store
 from mgpu.model import NOISE, Block, Fields, Link, Lookup, Total
 
 
@@ -33,12 +33,12 @@ class Inputs(TypedDict):
     """Both lists have an entry for each micro-batch."""
     states: dict[int, States]
     """Where each set of rows starts."""
-    seed: list[Any]
+    loss_scale: list[Any]
     """Empty if no gradient is taken."""
 
 
 class Executor:
-    def __init__(self, chain: Chain, store: Store, plan: Plan, world: World) -> None:
+    def __init__(self, chain: Chain, store: FlatParams, plan: Plan, world: World) -> None:
         layout = plan.layout
         self._chain, self._store, self._plan, self._world = chain, store, plan, world
         self._stage, _ = layout.place(world.rank)
@@ -57,7 +57,7 @@ class Executor:
         self._local = [b for b in trained if all(user in self._passes for user in b.users)]
         self._tied = [b for b in trained if b not in self._local]
         self._arriving: dict[int, Future[Named]] = {}
-        self._no_loss = Staged(lambda: tf.zeros([], tf.float64))
+        self._no_loss = FastCall(lambda: tf.zeros([], tf.float64))
         self._initial_states = functools.lru_cache(1)(self._make_initial_states)
 
     def _make(self, link: Link) -> Passes:
@@ -86,7 +86,7 @@ class Executor:
         ]
         return replace(batch, indices=indices)
 
-    def inputs(self, batch: Batch, seed: float | None, states: dict[int, States]) -> Inputs:
+    def inputs(self, batch: Batch, loss_scale: float | None, states: dict[int, States]) -> Inputs:
         """Rows start from `states` if the batch continues the one before."""
         own = self._own(batch)
         row_sets = own[:1] if self._plan.along_time else own
@@ -96,29 +96,29 @@ class Executor:
             "fields": [{name: fields[name] for name in self._read} for fields in own],
             "indices": self.prepared(batch).indices or [],
             "states": states,
-            "seed": [] if seed is None else [np.array(seed, np.float32)],
+            "loss_scale": [] if loss_scale is None else [np.array(loss_scale, np.float32)],
         }
 
-    def run(self, batch: Batch, seed: float | None) -> float:
+    def run(self, batch: Batch, loss_scale: float | None) -> float:
         """`queue`, for a batch that stands alone. Returns this rank's share of the summed loss."""
-        return float(self.queue(self.inputs(batch, seed, {}))[0])
+        return float(self.queue(self.inputs(batch, loss_scale, {}))[0])
 
     def queue(self, inputs: Inputs) -> tuple[tf.Tensor, dict[int, States]]:
         """Returns this rank's share of the summed loss, and the states where each set of rows ends.
 
-        With a seed, the gradient of the seed times that sum ends in the store, summed into each own part.
+        With a loss scale, the gradient of the scaled sum ends in the store, summed into each own part.
         """
-        plan, seed = self._plan, next(iter(inputs["seed"]), None)
+        plan, loss_scale = self._plan, next(iter(inputs["loss_scale"]), None)
         program = schedule.programs(tuple(plan.costs), len(inputs["fields"]), plan.along_time)[self._stage]
         states = {rows: dict(start) for rows, start in inputs["states"].items()}
         d_states: dict[int, States] = defaultdict(dict)
         works = []
         for micro, (fields, indices) in enumerate(zip(inputs["fields"], inputs["indices"], strict=True)):
             rows = 0 if plan.along_time else micro
-            works.append(Work(fields, indices, seed, states[rows], d_states[rows]))
+            works.append(Work(fields, indices, loss_scale, states[rows], d_states[rows]))
         expected: set[int] = set()
         left = Counter(dict.fromkeys(self._passes, len(works)))
-        for action, micro, towards in program if seed is not None else schedule.forward_only(program):
+        for action, micro, towards in program if loss_scale is not None else schedule.forward_only(program):
             work = works[micro]
             if action == "receive":
                 on_host(functools.partial(self._receive, micro, towards))
@@ -133,7 +133,7 @@ class Executor:
                     self._forward(work)
                 else:
                     self._backward(work, action.split("+"), left)
-        for bucket in self._tied if seed is not None else []:
+        for bucket in self._tied if loss_scale is not None else []:
             transfers.sum_gradients(self._world, bucket)
         transfers.finish(self._world)
         return total_of([loss for work in works for loss in work.losses] or self._no_loss()), states

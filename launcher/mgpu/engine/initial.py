@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.engine.store import Bucket
+from mgpu.compat.keras import pending_initializer
+from mgpu.engine.flat_params import Bucket
 
 _BAND = 1 << 18
 _INDEPENDENT = (keras.initializers.RandomNormal, keras.initializers.RandomUniform, keras.initializers.Zeros)
@@ -16,8 +17,7 @@ _INDEPENDENT = (keras.initializers.RandomNormal, keras.initializers.RandomUnifor
 
 def draw_shape(weight: keras.Variable) -> tuple[int, ...]:
     """What is drawn at once. Independent elements come in bands, so that no rank makes a whole table."""
-    # Keras keeps the initializer in this attribute while a variable has no storage.
-    banded = isinstance(weight._initializer, _INDEPENDENT) and math.prod(weight.shape) > _BAND
+    banded = isinstance(pending_initializer(weight), _INDEPENDENT) and math.prod(weight.shape) > _BAND
     return (_BAND,) if banded else tuple(weight.shape)
 
 
@@ -35,7 +35,8 @@ class Initial:
 
     def _draw(self, name: str, band: int) -> np.ndarray:
         weight = self._weights[name]
-        initializer, config = weight._initializer, weight._initializer.get_config()
+        initializer = pending_initializer(weight)
+        config = initializer.get_config()
         if "seed" in config:
             seed = zlib.crc32(f"{self._seed} {name} {band}".encode()) >> 1
             initializer = initializer.from_config(config | {"seed": seed})

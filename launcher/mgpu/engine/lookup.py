@@ -12,11 +12,11 @@ from mgpu.comm.buffers import after
 from mgpu.comm.world import World
 from mgpu.engine import transfers
 from mgpu.engine.compiled import compiled_if
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
+from mgpu.engine.flat_params import FlatParams
 from mgpu.engine.layout import Plan
 from mgpu.engine.passes import Indices, Work
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store
 from mgpu.layers.tracing import wide
 from mgpu.model import PADDING, Fields, Lookup
 
@@ -35,15 +35,15 @@ def rows_or_zeros(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 
 
 class LookupPasses:
-    def __init__(self, lookup: Lookup, dtype: tf.DType, store: Store, plan: Plan, world: World) -> None:
+    def __init__(self, lookup: Lookup, dtype: tf.DType, store: FlatParams, plan: Plan, world: World) -> None:
         self._lookup, self._dtype, self._world = lookup, dtype, world
         self._table, self._gradients = store.table(lookup.table.rows)
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(lookup.table.size, self._group.index(world.rank))
         whole = plan.xla == "blocks"
-        self._gather = Staged(compiled_if(whole, self._gather_rows))
-        self._sum, self._scatter = compiled_if(whole, self._sum_rows), Staged(self._scatter_rows)
-        self._shape, self._flatten = Staged(self._shape_rows), Staged(self._flatten_rows)
+        self._gather = FastCall(compiled_if(whole, self._gather_rows))
+        self._sum, self._scatter = compiled_if(whole, self._sum_rows), FastCall(self._scatter_rows)
+        self._shape, self._flatten = FastCall(self._shape_rows), FastCall(self._flatten_rows)
 
     def _gather_rows(self, rows: tf.Tensor) -> tf.Tensor:
         """Ranks sum in float32."""
@@ -85,7 +85,7 @@ class LookupPasses:
 
     def forward(self, work: Work) -> None:
         indices = work.indices[self._lookup.name]
-        vectors = transfers.summed(self._world, self._group, *self._gather(indices["rows"]))
+        vectors = transfers.reduce_scatter(self._world, self._group, *self._gather(indices["rows"]))
         (work.values[self._lookup.name],) = self._shape(vectors, indices["ids"])
 
     def backward(self, work: Work) -> None:
@@ -94,7 +94,7 @@ class LookupPasses:
     def weights(self, work: Work) -> None:
         indices = work.indices[self._lookup.name]
         (gradients,) = self._flatten(work.gradients.pop(self._lookup.name), indices["rows"])
-        self.accumulate(transfers.gathered(self._world, self._group, gradients), indices)
+        self.accumulate(transfers.all_gather(self._world, self._group, gradients), indices)
 
     def accumulate(self, gradients: tf.Tensor, indices: Indices) -> None:
         """Adds the gradients of the whole group's vectors to this rank's rows."""

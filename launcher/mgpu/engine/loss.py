@@ -14,15 +14,15 @@ import tensorflow as tf
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import World
 from mgpu.engine import transfers
+from mgpu.engine.backward_split import Tensors
 from mgpu.engine.compiled import compiled_if
-from mgpu.engine.cut import Tensors
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
+from mgpu.engine.flat_params import FlatParams, as_stored
 from mgpu.engine.layout import SHORT_TILE, Plan
 from mgpu.engine.lookup import rows_or_zeros, side_by_side
 from mgpu.engine.passes import Indices, Work
 from mgpu.engine.split import chunk_size
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store, as_stored
 from mgpu.layers.tracing import Options, kernel, tracing, wide
 from mgpu.model import PADDING, Fields, Loss
 
@@ -56,7 +56,7 @@ def likeliest(shards: list[list[np.ndarray]]) -> np.ndarray:
 
 
 class LossPasses:
-    def __init__(self, loss: Loss, dtype: tf.DType, store: Store, plan: Plan, world: World) -> None:
+    def __init__(self, loss: Loss, dtype: tf.DType, store: FlatParams, plan: Plan, world: World) -> None:
         self._loss, self._layer, self._dtype, self._store, self._world = loss, loss.layer, dtype, store, world
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(loss.layer.table.size, self._group.index(world.rank))
@@ -72,18 +72,18 @@ class LossPasses:
         hidden = tf.TensorSpec([None, loss.layer.table.width], dtype)
         logits = [tf.TensorSpec([None, len(tile)], dtype) for tile in self._tiles]
         statistics, numbers = tf.TensorSpec([None, None]), tf.TensorSpec([None])
-        self._pick = Staged(self._pick_tokens)
-        self._score = Staged(compiled(self._score_chunk), [hidden, ints, ints])
-        self._total = Staged(compiled(self._total_chunk), [statistics, numbers])
-        self._guess = Staged(self._guess_chunk, logits)
+        self._pick = FastCall(self._pick_tokens)
+        self._score = FastCall(compiled(self._score_chunk), [hidden, ints, ints])
+        self._total = FastCall(compiled(self._total_chunk), [statistics, numbers])
+        self._guess = FastCall(self._guess_chunk, logits)
         self._differentiate_tiles = [compiled(self._differentiate_tile) for _ in self._tiles]
-        self._differentiate = Staged(
+        self._differentiate = FastCall(
             self._differentiate_chunk, [hidden, ints, numbers, numbers, tf.TensorSpec([]), *logits]
         )
-        self._join = functools.cache(lambda count: Staged(lambda *parts: tf.concat(parts, 0)))
+        self._join = functools.cache(lambda count: FastCall(lambda *parts: tf.concat(parts, 0)))
         self._spread, self._return = (
-            Staged(lambda x, places: tf.gather(x, places)),
-            Staged(compiled(self._return_tokens)),
+            FastCall(lambda x, places: tf.gather(x, places)),
+            FastCall(compiled(self._return_tokens)),
         )
 
     def _pick_tokens(self, given: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
@@ -137,13 +137,19 @@ class LossPasses:
         targets: tf.Tensor,
         normaliser: tf.Tensor,
         scales: tf.Tensor,
-        seed: tf.Tensor,
+        loss_scale: tf.Tensor,
         *earlier: tf.Tensor,
     ) -> Tensors:
         """The gradient of `hidden`, added to that from the `earlier` tiles, and those of the weights."""
         with self._tracing(logits.shape[1]):
             d_hidden, *d_weights = self._layer.differentiate(
-                logits, hidden, rows, bias, targets - tf.cast(start, tf.int32), normaliser, scales * seed
+                logits,
+                hidden,
+                rows,
+                bias,
+                targets - tf.cast(start, tf.int32),
+                normaliser,
+                scales * loss_scale,
             )
         if self._plan.xla == "blocks":
             d_weights = [as_stored([d]) for d in d_weights]
@@ -155,7 +161,7 @@ class LossPasses:
         targets: tf.Tensor,
         normaliser: tf.Tensor,
         scales: tf.Tensor,
-        seed: tf.Tensor,
+        loss_scale: tf.Tensor,
         *logits: tf.Tensor,
     ) -> tf.Tensor:
         total: Tensors = []
@@ -164,7 +170,15 @@ class LossPasses:
             start = tf.constant(tile.start, tf.int64)  # As an input, it lets equal tiles share a program.
             with tf.control_dependencies([*total, *done]):
                 d_hidden, *parts = differentiate(
-                    scores, *self._weights(tile), start, hidden, targets, normaliser, scales, seed, *total
+                    scores,
+                    *self._weights(tile),
+                    start,
+                    hidden,
+                    targets,
+                    normaliser,
+                    scales,
+                    loss_scale,
+                    *total,
                 )
             weights = self._layer.table.rows, self._layer.bias
             total = [d_hidden]
@@ -204,28 +218,28 @@ class LossPasses:
     def forward(self, work: Work) -> None:
         world, group, indices = self._world, self._group, work.indices[self._loss.name]
         given = work.values[self._loss.hidden]
-        hidden = transfers.gathered(world, group, *self._pick(given, indices["picked"]))
+        hidden = transfers.all_gather(world, group, *self._pick(given, indices["picked"]))
         parts = [self._chunk(hidden, chunk, work) for chunk in indices["chunks"]]
         del hidden
-        if work.seed is not None:
+        if work.loss_scale is not None:
             (gradient,) = self._join(len(parts))(*parts) if parts[1:] else parts
             del parts
             if len(group) > 1:  # A rank that is alone has its tokens in the order of its chunks.
                 (gradient,) = self._spread(gradient, indices["spread"])
-                gradient = transfers.summed(world, group, gradient)
+                gradient = transfers.reduce_scatter(world, group, gradient)
             work.add_gradient(self._loss.hidden, *self._return(gradient, indices["returned"], given))
 
     def _chunk(self, hidden: tf.Tensor, chunk: Indices, work: Work) -> tf.Tensor | None:
         targets, scales = chunk["targets"], chunk["scales"]
         hidden, statistics, *logits = self._score(hidden, chunk["places"], targets)
-        normaliser, total = self._total(transfers.gathered(self._world, self._group, statistics), scales)
+        normaliser, total = self._total(transfers.all_gather(self._world, self._group, statistics), scales)
         work.losses.append(total)
         if self.guesses is not None:
             real = targets != PADDING - self._rows.start
             self.guesses.append(_best(self._guess(*logits)[0].numpy())[:, real])
-        if work.seed is None:
+        if work.loss_scale is None:
             return None
-        return self._differentiate(hidden, targets, normaliser, scales, work.seed, *logits)[0]
+        return self._differentiate(hidden, targets, normaliser, scales, work.loss_scale, *logits)[0]
 
     def backward(self, work: Work) -> None:
         """The forward pass took the gradient of the hidden states, while the logits existed."""

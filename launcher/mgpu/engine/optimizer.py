@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
 from mgpu.engine import transfers
 from mgpu.engine.compiled import compiled_if
+from mgpu.engine.fast_call import FastCall
+from mgpu.engine.flat_params import Bucket, FlatParams
 from mgpu.engine.layout import SLOTS, Plan
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Bucket, Store
 from mgpu.recipe.settings import Train
+from mgpu.run.checkpoints import WEIGHTS
 
 Reader = Callable[[str, int, np.ndarray], None]
 """Fills an array with the named weight's elements, from the given one on."""
@@ -79,7 +79,7 @@ def _factors(train: Train, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.stack([loss, norm]), tf.cast(factors, tf.float32)
 
 
-def _updater(kinds: tuple[str, ...], fused: bool) -> Staged:
+def _updater(kinds: tuple[str, ...], fused: bool) -> FastCall:
     """Serves all pieces that have these kinds of state."""
 
     def updated(
@@ -88,16 +88,16 @@ def _updater(kinds: tuple[str, ...], fused: bool) -> Staged:
         return _update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)
 
     program = compiled_if(fused, updated)
-    return Staged(lambda weights, *others: after([write(weights, *program(weights, *others))]))
+    return FastCall(lambda weights, *others: after([write(weights, *program(weights, *others))]))
 
 
-def _summer(count: int, fused: bool) -> Staged:
+def _summer(count: int, fused: bool) -> FastCall:
     """Adds the squares of `count` gradients to a total."""
-    return Staged(compiled_if(fused, lambda total, *parts: sum(map(_squares, parts), total)))
+    return FastCall(compiled_if(fused, lambda total, *parts: sum(map(_squares, parts), total)))
 
 
 class Optimizer:
-    def __init__(self, train: Train, store: Store, world: World, plan: Plan) -> None:
+    def __init__(self, train: Train, store: FlatParams, world: World, plan: Plan) -> None:
         self.kinds = (WEIGHTS, *SLOTS[train.optimizer])
         self._name, self._world, self._xla, self._store = train.optimizer, world, plan.xla, store
         self._everyone = tuple(range(world.size))
@@ -106,9 +106,9 @@ class Optimizer:
         self._updater, self._summer = functools.cache(_updater), functools.cache(_summer)
         pieces = list(itertools.chain(*self._pieces.values()))
         self._summed_together = [pieces] if plan.xla == "blocks" and pieces else [[piece] for piece in pieces]
-        self._zero = Staged(lambda: tf.zeros([], tf.float64))
-        self._join = Staged(lambda loss, squares, controls: tf.concat([[loss, squares], controls], 0))
-        self._factors = Staged(compiled_if(plan.xla == "blocks", functools.partial(_factors, train)))
+        self._zero = FastCall(lambda: tf.zeros([], tf.float64))
+        self._join = FastCall(lambda loss, squares, controls: tf.concat([[loss, squares], controls], 0))
+        self._factors = FastCall(compiled_if(plan.xla == "blocks", functools.partial(_factors, train)))
 
     def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
         kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
@@ -159,7 +159,7 @@ class Optimizer:
     def apply(self, totals: tf.Tensor) -> tf.Tensor:
         """Clips, and updates if the step is finite. Returns the summed loss and the gradient's norm."""
         world = self._world
-        outcome, factors = self._factors(transfers.gathered(world, self._everyone, totals))
+        outcome, factors = self._factors(transfers.all_gather(world, self._everyone, totals))
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
                 update = self._updater(tuple(piece.state), piece.fused)

@@ -1,7 +1,7 @@
 """What the executor asks of each link of the chain, and how an ordinary block does it.
 
 A link's passes may be recorded once and replayed (`replay.py`). So all that they learn from a batch's values
-is worked out beforehand, in `prepare`, and they touch tensors only through `Staged` functions.
+is worked out beforehand, in `prepare`, and they touch tensors only through `FastCall` functions.
 """
 
 import functools
@@ -12,14 +12,14 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import Named
+from mgpu.engine.backward_split import BlockGraph, Part, Tensors, trace
 from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
-from mgpu.engine.cut import Part, Tensors, Trace, trace
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
+from mgpu.engine.flat_params import FlatParams, as_stored
 from mgpu.engine.layout import Plan
 from mgpu.engine.shapes import carried_shape, carrier_spec, shape_carrier
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store, as_stored
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import Block, Fields, Total
 
@@ -31,8 +31,8 @@ Indices = dict[str, Any]
 
 
 @functools.cache
-def _adder(count: int, dtype: tf.DType, rank: int) -> Staged:
-    return Staged(lambda *parts: tf.add_n(parts))
+def _adder(count: int, dtype: tf.DType, rank: int) -> FastCall:
+    return FastCall(lambda *parts: tf.add_n(parts))
 
 
 def total_of(parts: Tensors) -> tf.Tensor:
@@ -48,7 +48,7 @@ class Work:
     """Those of this rank's own that the stage's blocks read."""
     indices: dict[str, Indices]
     """By the link's name."""
-    seed: tf.Tensor | None
+    loss_scale: tf.Tensor | None
     """The gradient of each token's loss, or None if no gradient is taken."""
     states: States
     d_states: States
@@ -84,8 +84,8 @@ class TotalPasses:
 
     def __init__(self, total: Total) -> None:
         self._name = total.costs
-        self._sum = Staged(lambda costs: tf.reduce_sum(tf.cast(costs, tf.float64)))
-        self._gradient = Staged(lambda costs, seed: tf.fill(tf.shape(costs), seed))
+        self._sum = FastCall(lambda costs: tf.reduce_sum(tf.cast(costs, tf.float64)))
+        self._gradient = FastCall(lambda costs, loss_scale: tf.fill(tf.shape(costs), loss_scale))
 
     def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
         return {}
@@ -93,8 +93,8 @@ class TotalPasses:
     def forward(self, work: Work) -> None:
         costs = work.values[self._name]
         work.losses += self._sum(costs)
-        if work.seed is not None:
-            work.add_gradient(self._name, *self._gradient(costs, work.seed))
+        if work.loss_scale is not None:
+            work.add_gradient(self._name, *self._gradient(costs, work.loss_scale))
 
     def backward(self, work: Work) -> None:
         """The gradient of a sum is known in the forward pass."""
@@ -107,7 +107,7 @@ class BlockPasses:
     """The three parts of an ordinary block's traced graph."""
 
     def __init__(
-        self, block: Block, chain: Chain, store: Store, plan: Plan, traced: Trace | None = None
+        self, block: Block, chain: Chain, store: FlatParams, plan: Plan, traced: BlockGraph | None = None
     ) -> None:
         self._block, self._chain, self._store = block, chain, store
         self._fuse, self._whole = plan.xla == "kernels", plan.xla == "blocks"
@@ -118,7 +118,7 @@ class BlockPasses:
         self._feeds = [_names(part.feeds) for part in self._parts]
         self._fetches = [_names(part.fetches) for part in self._parts]
         self._sources = [name for name in block.reads if name not in chain.fields]
-        self._zeros_like = Staged(lambda *states: [tf.raw_ops.ZerosLike(x=x) for x in states])
+        self._zeros_like = FastCall(lambda *states: [tf.raw_ops.ZerosLike(x=x) for x in states])
 
     def _weights(self) -> Tensors:
         return [self._store.value(weight) for weight in self._block.layer.weights]
@@ -132,10 +132,10 @@ class BlockPasses:
     def _specs(self, part: Part) -> list[tf.TensorSpec]:
         return [carrier_spec(x) if self._whole else tf.TensorSpec(x.shape, x.dtype) for x in part.feeds]
 
-    def _stage(self, part: Part) -> Staged:
-        return Staged(compiled_if(self._whole, functools.partial(self._run_part, part)), self._specs(part))
+    def _stage(self, part: Part) -> FastCall:
+        return FastCall(compiled_if(self._whole, functools.partial(self._run_part, part)), self._specs(part))
 
-    def _stage_weights(self, part: Part) -> Staged:
+    def _stage_weights(self, part: Part) -> FastCall:
         pairs = zip(self._block.layer.weights, self._trace.d_weights, strict=True)
         names = {weight.path: d.name for weight, d in pairs if d is not None}
         trained = [weight for weight in self._block.layer.weights if weight.path in names]
@@ -156,10 +156,10 @@ class BlockPasses:
                     done = [add(self._store.gradients(group), gradient)]
             return after(done)
 
-        return Staged(accumulate, self._specs(part))
+        return FastCall(accumulate, self._specs(part))
 
     @functools.cached_property
-    def _infer(self) -> Staged:
+    def _infer(self) -> FastCall:
         layer = self._block.layer
 
         def infer(*inputs: tf.Tensor) -> Tensors:
@@ -167,7 +167,7 @@ class BlockPasses:
             with tracing(options), bound(layer.weights, self._weights()):
                 return tf.nest.flatten(layer(*inputs, training=False))
 
-        return Staged(compiled_if(self._whole, infer), self._chain.input_specs(self._block))
+        return FastCall(compiled_if(self._whole, infer), self._chain.input_specs(self._block))
 
     def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
         """Runs a pass on `known`, leaving in it only what the later passes need."""
@@ -186,7 +186,7 @@ class BlockPasses:
         block = self._block
         inputs = [work.values[name] if name in self._sources else work.fields[name] for name in block.reads]
         inputs += work.states.get(block.name, [])
-        if work.seed is None:
+        if work.loss_scale is None:
             outputs = self._infer(*inputs)
         else:
             work.saved[block.name] = dict(zip(_names(self._trace.inputs), inputs, strict=True))

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from mgpu.claim import program_folder
 from mgpu.comm.world import World
+from mgpu.worker.device_setup import program_folder
 
 
 class Turns:

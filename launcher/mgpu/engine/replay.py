@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import after
 from mgpu.comm.clock import Clock
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.recording import Call, HostAction, Symbol, record, symbols
-from mgpu.engine.staged import Staged
 from mgpu.engine.upload import Upload
 
 Turn = Callable[[str], AbstractContextManager[None]]
@@ -37,7 +37,7 @@ class _Graph:
         self.inputs = list(dict.fromkeys(arrays.buffer if x in arrays.places else x for x in outside))
         self.outputs = [symbol for symbol in made if symbol in wanted]
         specs = [tf.TensorSpec(x.shape, _at_boundary(x.dtype)) for x in self.inputs]
-        self.function = Staged(self._trace, specs)
+        self.function = FastCall(self._trace, specs)
 
     def _trace(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         known = {
@@ -119,7 +119,7 @@ class _Program:
 class Replay:
     """Calls `function` on nested arrays and tensors, by recording it once for each set of their shapes.
 
-    The function may touch its inputs only through `Staged` functions and `on_host`, and whatever else it
+    The function may touch its inputs only through `FastCall` functions and `on_host`, and whatever else it
     does happens only once. Its results are nested results of those calls.
     """
 

@@ -17,12 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mgpu.checkpoints import Checkpoints, Progress, Sums, tensor_path
 from mgpu.comm.world import World
 from mgpu.errors import MgpuError
 from mgpu.files import writing
 from mgpu.limits import available_memory
-from mgpu.tensor_files import Range, Shapes, fill
+from mgpu.run.checkpoints import Checkpoints, Progress, Sums, tensor_path
+from mgpu.run.tensor_files import Range, Shapes, fill
 
 
 @dataclass(frozen=True)

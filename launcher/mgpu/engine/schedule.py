@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
     """For a transfer: +1 for activations, on their way to the next stage, and -1 for gradients."""
 
 
-class Slot(NamedTuple):
+class TimedPass(NamedTuple):
     start: float
     end: float
     action: Pass
@@ -44,10 +44,12 @@ def _order(stage: int, stages: int, micros: int, along_time: bool) -> deque[tupl
     return order
 
 
-def _simulate(costs: Sequence[Cost], micros: int, along_time: bool, least_gap: float) -> list[list[Slot]]:
+def _simulate(
+    costs: Sequence[Cost], micros: int, along_time: bool, least_gap: float
+) -> list[list[TimedPass]]:
     stages = range(len(costs))
     orders = [_order(stage, len(costs), micros, along_time) for stage in stages]
-    lines: list[list[Slot]] = [[] for _ in stages]
+    lines: list[list[TimedPass]] = [[] for _ in stages]
     deferred: list[deque[int]] = [deque() for _ in stages]
     held = [0 for _ in stages]
     limit = micros if along_time else len(costs)  # What the first stage holds without any deferral.
@@ -70,15 +72,15 @@ def _simulate(costs: Sequence[Cost], micros: int, along_time: bool, least_gap: f
             deferred[stage].append(micro)
         held[stage] += {"forward": 1, "backward": 0, "weights": -1}[action]
         ends[stage, action, micro] = start + max(getattr(costs[stage], action), 1e-9)
-        lines[stage].append(Slot(start, ends[stage, action, micro], action, micro))
+        lines[stage].append(TimedPass(start, ends[stage, action, micro], action, micro))
     return lines
 
 
-def duration(lines: list[list[Slot]]) -> float:
+def duration(lines: list[list[TimedPass]]) -> float:
     return max(line[-1].end for line in lines)
 
 
-def timeline(costs: Sequence[Cost], micros: int, along_time: bool) -> list[list[Slot]]:
+def timeline(costs: Sequence[Cost], micros: int, along_time: bool) -> list[list[TimedPass]]:
     """When each stage runs each pass. Filling short gaps can delay the others, so both ways are tried."""
     return min((_simulate(costs, micros, along_time, gap) for gap in (0.0, 0.9)), key=duration)
 

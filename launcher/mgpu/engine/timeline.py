@@ -10,7 +10,7 @@ from typing import Any
 from mgpu.comm.clock import Kind
 from mgpu.comm.world import World
 from mgpu.files import write_whole, writing
-from mgpu.traces import TIMELINE, TRACE, Label, Span, Trace
+from mgpu.run.traces import TIMELINE, TRACE, Label, Span, Trace
 
 _PROFILED_STEPS = 128
 

@@ -8,37 +8,37 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import empty
 from mgpu.comm.world import Ranks, World
+from mgpu.engine.fast_call import FastCall
+from mgpu.engine.flat_params import Bucket
 from mgpu.engine.recording import on_host
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Bucket
 
 
 @functools.cache
-def _allocator(factor: Fraction, dtype: tf.DType, rank: int) -> Staged:
+def _allocator(factor: Fraction, dtype: tf.DType, rank: int) -> FastCall:
     """Makes room for a tensor with `factor` times the rows of its input. In a graph, that costs no call."""
 
     def allocate(x: tf.Tensor) -> tf.Tensor:
         rows, *others = tf.unstack(tf.shape(x))
         return empty([rows * factor.numerator // factor.denominator, *others], dtype)
 
-    return Staged(allocate)
+    return FastCall(allocate)
 
 
-def summed(world: World, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
-    """As `World.summed`."""
+def reduce_scatter(world: World, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
+    """As `World.reduce_scatter`."""
     if len(ranks) == 1:
         return whole
     (part,) = _allocator(Fraction(1, len(ranks)), whole.dtype, len(whole.shape))(whole)
-    on_host(functools.partial(_now, world, world.reduce_scatter, ranks), whole, part)
+    on_host(functools.partial(_now, world, world.start_reduce_scatter, ranks), whole, part)
     return part
 
 
-def gathered(world: World, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
-    """As `World.gathered`."""
+def all_gather(world: World, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
+    """As `World.all_gather`."""
     if len(ranks) == 1:
         return part
     (whole,) = _allocator(Fraction(len(ranks)), part.dtype, len(part.shape))(part)
-    on_host(functools.partial(_now, world, world.all_gather, ranks), whole, part)
+    on_host(functools.partial(_now, world, world.start_all_gather, ranks), whole, part)
     return whole
 
 
@@ -49,12 +49,12 @@ def _now(world: World, collective: Callable[..., None], ranks: Ranks, *tensors: 
 
 def sum_gradients(world: World, bucket: Bucket) -> None:
     if len(bucket.holders) > 1:
-        on_host(lambda: world.reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients))
+        on_host(lambda: world.start_reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients))
 
 
 def share_weights(world: World, bucket: Bucket) -> None:
     if len(bucket.holders) > 1:
-        on_host(lambda: world.all_gather(bucket.holders, bucket.weights, bucket.own_weights))
+        on_host(lambda: world.start_all_gather(bucket.holders, bucket.weights, bucket.own_weights))
 
 
 def finish(world: World) -> None:

@@ -17,12 +17,12 @@ from mgpu.errors import InputError
 from mgpu.files import filling
 from mgpu.inference.trained import LOSS, Trained
 from mgpu.model import Examples, Generator
-from mgpu.runs import Saved
+from mgpu.run.folder import Saved
 
 _ROWS = 32
 
 
-class Session:
+class InferenceSession:
     def __init__(self, saved: Saved) -> None:
         self._saved, task = saved, saved.recipe.task()
         self._trained = Trained(task, saved.learnt, saved.checkpoint)

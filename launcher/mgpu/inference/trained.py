@@ -8,11 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import WEIGHTS, tensor_path
+from mgpu.compat.tensorflow import discarded_graph
 from mgpu.layers.recurrence import Tensors
 from mgpu.layers.tracing import Options, bound, times, tracing
 from mgpu.model import NOISE, PADDING, Block, Link, Lookup, Loss, Task
-from mgpu.tensor_files import TensorFile
+from mgpu.run.checkpoints import WEIGHTS, tensor_path
+from mgpu.run.tensor_files import TensorFile
 
 LOSS, LOGITS = "<loss>", "logits"
 """Names in `Values`: the summed loss of any chain, and the logits of one that ends in a `Loss`.
@@ -103,7 +104,7 @@ class Trained:
             with tracing(Options(training=False, fuse=False)):
                 if len(self._weights()) < len(self.variables):
                     # Keras's own layers make their weights when they are first called.
-                    with tf.__internal__.FuncGraph("discarded").as_default(), bound([], []):
+                    with discarded_graph(), bound([], []):
                         body(*arguments)
                 weights = self._weights()
                 with bound([*weights.values()], [self.variables[path].read_value() for path in weights]):

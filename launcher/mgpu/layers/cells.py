@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mgpu.layers.cell_ops import Taps
 from mgpu.layers.dense import glorot
 from mgpu.layers.dropout import drop, keep_mask
 from mgpu.layers.recurrence import Cell, Context, Tensors, recur
-from mgpu.layers.taps import Taps
 from mgpu.layers.tracing import times, wide
 
 

@@ -6,8 +6,8 @@ TensorFlow's own operation runs only on a CPU, and its dense form takes labels s
 import keras
 import tensorflow as tf
 
+from mgpu.layers.cell_ops import Taps
 from mgpu.layers.recurrence import Cell, Context, Tensors, recur
-from mgpu.layers.taps import Taps
 from mgpu.model import PADDING
 
 _NEVER = -1e30

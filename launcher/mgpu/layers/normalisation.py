@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
+
+from mgpu.compat.tensorflow import optimization_barrier
 
 Tensors = list[tf.Tensor]
 
@@ -71,5 +72,5 @@ def _row_means(first: Tensors, second: Tensors) -> tuple[Tensors, Tensors]:
 
 def _column_sums(xs: Tensors) -> Tensors:
     # Over few rows, XLA would fuse the sums of all layers into one kernel, and compile it for minutes.
-    (sums,) = xla.optimization_barrier(tf.reduce_sum(tf.concat(xs, 1), 0))
+    (sums,) = optimization_barrier(tf.reduce_sum(tf.concat(xs, 1), 0))
     return tf.split(sums, [x.shape[1] for x in xs])

@@ -10,11 +10,11 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
+from mgpu.compat.tensorflow import discarded_graph, optimization_barrier
+from mgpu.layers.cell_ops import Replay, Taps
 from mgpu.layers.loops import new_arrays, read_all, repeat, shaped_like, specs_of, stack_all, write_all
 from mgpu.layers.packing import Packing
-from mgpu.layers.taps import Replay, Taps
 from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
 
 Tensors = list[tf.Tensor]
@@ -74,7 +74,7 @@ class _Loop:
         self._graph, self._matrices = tf.compat.v1.get_default_graph(), dict[tuple[int, ...], tf.Tensor]()
         self.span = self.options.span or self.length
         self.spans = (self.length + self.span - 1) // self.span
-        with tf.__internal__.FuncGraph("discarded").as_default():
+        with discarded_graph():
             self._discover()
 
     def _joined(self, weights: Sequence[keras.Variable]) -> tf.Tensor:
@@ -90,7 +90,7 @@ class _Loop:
 
         The kernels then do not depend on the sequence's length, and those of one shape serve the others.
         """
-        return list(xla.optimization_barrier(*stored)) if self.deep and stored else stored
+        return optimization_barrier(*stored) if self.deep and stored else stored
 
     def _read(self, sequences: Tensors, index: tf.Tensor) -> Tensors:
         return self._apart(read_all(sequences, index))

@@ -14,7 +14,6 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 import mgpu
-from mgpu.claim import fast_kernels
 from mgpu.data.prepared import Prepared
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import cache_path, write_whole
@@ -22,9 +21,10 @@ from mgpu.plan.hardware import Hardware
 from mgpu.plan.inputs import Inputs, file_stamp
 from mgpu.plan.problem import Problem
 from mgpu.plan.profile import Profile, Rates
-from mgpu.plan.survey import Request
+from mgpu.plan.profiler import ProfileRequest
 from mgpu.recipe.load import Recipe
 from mgpu.recipe.settings import Precision
+from mgpu.worker.device_setup import fast_kernels
 
 Entry = TypeVar("Entry", bound=BaseModel)
 
@@ -88,7 +88,7 @@ def surveyed(
     if not survey or (timings and not timings.exists()):
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             profile, log = Path(scratch, "profile"), Path(scratch, "inputs")
-            request = Request(
+            request = ProfileRequest(
                 recipe=sections,
                 data=data.folder,
                 precision=precision,
@@ -105,7 +105,7 @@ def surveyed(
     return survey, read(timings, Rates) if timings else None
 
 
-def _run_survey(request: Request, log: Path) -> None:
+def _run_survey(request: ProfileRequest, log: Path) -> None:
     command = [sys.executable, "-P", "-m", "mgpu.plan.inputs", str(log)]
     # Tracing imports the engine, and so MPI. In a task of srun, starting MPI would wait for the other tasks.
     environment = os.environ | {"MPI4PY_RC_INITIALIZE": "false"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from mgpu.engine.staged import Staged
+from mgpu.engine.fast_call import FastCall
 from mgpu.layers.tracing import kernel, times_transposed
 from mgpu.plan.profile import Rates
 
@@ -19,7 +19,7 @@ _TRANSFER_SECONDS = 4e-4
 
 def _seconds(function: Callable[..., Any], *arguments: tf.Tensor) -> float:
     """The processor's clock leaves out the time that other programs took, and wins on a busy machine."""
-    call = functools.partial(Staged(function, [*map(tf.TensorSpec.from_tensor, arguments)]), *arguments)
+    call = functools.partial(FastCall(function, [*map(tf.TensorSpec.from_tensor, arguments)]), *arguments)
     call()
     return min(
         timeit.timeit(call, timer=clock, number=1) for clock in (time.perf_counter, time.process_time) * 5

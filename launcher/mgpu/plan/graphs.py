@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from mgpu.engine.cut import Tensors, Trace
+from mgpu.compat.tensorflow import called_graph, loop_body
+from mgpu.engine.backward_split import BlockGraph, Tensors
 from mgpu.engine.layout import RECOMPUTE_SPAN
 from mgpu.layers.tracing import ancestors
 from mgpu.plan.profile import DEGREES, WORK, PassProfile
@@ -53,7 +54,7 @@ class Reader:
         return self.polynomial(_bytes(x))
 
     def passes(
-        self, trace: Trace, recompute: Recompute, names: Sequence[tuple[tf.Tensor, str]]
+        self, trace: BlockGraph, recompute: Recompute, names: Sequence[tuple[tf.Tensor, str]]
     ) -> list[PassProfile]:
         named = {_root(x).name: name for x, name in names}
         weights = {x.name for x in trace.weights}
@@ -95,7 +96,7 @@ class Reader:
 
     def _scratch(self, op: tf.Operation) -> list[np.ndarray]:
         if op.type in _LOOPS:
-            return self._peaks(_body(op), op._body_graph.outputs)
+            return self._peaks(_body(op), loop_body(op).outputs)
         if op.type in _KERNELS:
             return [
                 self.polynomial(
@@ -135,14 +136,14 @@ class Reader:
 
 
 def _body(loop: tf.Operation) -> list[tf.Operation]:
-    graph = loop._body_graph
+    graph = loop_body(loop)
     needed = ancestors(graph.outputs)
     return [op for op in graph.get_operations() if op in needed and op.type != "Placeholder"]
 
 
 def _reduced(kernel: tf.Operation) -> list[int]:
     """The elements that go into each of its reductions."""
-    graph = kernel.graph._get_function(kernel.get_attr("f").name).graph
+    graph = called_graph(kernel)
     reductions = (op for op in ancestors(graph.outputs) if op.type in _REDUCTIONS)
     return [
         _elements(op.inputs[0]) for op in reductions if _elements(op.inputs[0]) > _elements(op.outputs[0])
@@ -167,7 +168,7 @@ def _bytes(x: tf.Tensor | tf.TensorSpec) -> int:
 def _filled_bytes(empty: tf.Tensor) -> int:
     """Of a list that a loop adds to at each turn, as TensorFlow's own gradient of a loop does."""
     for loop in (op for op in empty.consumers() if op.type in _LOOPS):
-        last = loop._body_graph.outputs[[x is empty for x in loop.inputs].index(True)]
+        last = loop_body(loop).outputs[[x is empty for x in loop.inputs].index(True)]
         while last.op.type == "Identity":
             last = last.op.inputs[0]
         if last.op.type in ("TensorListPushBack", "TensorListSetItem"):
@@ -188,4 +189,4 @@ def _root(x: tf.Tensor) -> tf.Tensor:
 
 
 def _invariant(loop: tf.Operation, index: int) -> bool:
-    return _root(loop._body_graph.outputs[index]) is loop._body_graph.inputs[index]
+    return _root(loop_body(loop).outputs[index]) is loop_body(loop).inputs[index]

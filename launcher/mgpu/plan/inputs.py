@@ -95,6 +95,6 @@ def _observe(log: str) -> None:
 
 if __name__ == "__main__":
     _observe(sys.argv[1])
-    from mgpu.plan.survey import main
+    from mgpu.plan.profiler import main
 
     main()

@@ -12,7 +12,7 @@ from mgpu.plan.problem import Problem
 _ATTAINED, _LATENCY_SECONDS = 0.7, 2e-4
 
 
-class Link(NamedTuple):
+class LinkCost(NamedTuple):
     latency: float = 0
     byte: float = 0
 
@@ -20,11 +20,11 @@ class Link(NamedTuple):
         return transfers * self.latency + whole_bytes * self.byte
 
 
-def _link(problem: Problem, groups: Iterable[tuple[int, ...]], collective: bool = True) -> Link:
+def _link(problem: Problem, groups: Iterable[tuple[int, ...]], collective: bool = True) -> LinkCost:
     """For groups that all transfer at once. The busiest host decides."""
     host_of = [host for host, count in enumerate(problem.hosts) for _ in range(count)]
     if not host_of:
-        return Link()
+        return LinkCost()
     leaving = [0.0] * len(problem.hosts)
     for group in groups:
         # The planner also asks about other device counts, which fill further hosts like these.
@@ -36,19 +36,21 @@ def _link(problem: Problem, groups: Iterable[tuple[int, ...]], collective: bool 
                 shares = own * (size - own) if problem.cores else size - 1
                 leaving[host] += shares / size if collective else 1
     most = max(leaving)
-    return Link(_LATENCY_SECONDS, most * 1e-9 / (_ATTAINED * problem.network_gbps)) if most else Link()
+    return (
+        LinkCost(_LATENCY_SECONDS, most * 1e-9 / (_ATTAINED * problem.network_gbps)) if most else LinkCost()
+    )
 
 
-def between_shards(problem: Problem, layout: Layout) -> Link:
+def between_shards(problem: Problem, layout: Layout) -> LinkCost:
     return _link(problem, map(layout.vocab_group, range(0, layout.ranks, layout.vocab)))
 
 
 @functools.lru_cache(1024)
-def between_stages(problem: Problem, layout: Layout, later: int) -> Link:
+def between_stages(problem: Problem, layout: Layout, later: int) -> LinkCost:
     pairs = (pair for pair in layout.pairs() if layout.place(pair[1])[0] == later)
     return _link(problem, pairs, collective=False)
 
 
 @functools.lru_cache(1024)
-def between_holders(problem: Problem, layout: Layout, stages: tuple[int, ...], by_rows: bool) -> Link:
+def between_holders(problem: Problem, layout: Layout, stages: tuple[int, ...], by_rows: bool) -> LinkCost:
     return _link(problem, (layout.holders(stages, i) for i in (range(layout.vocab) if by_rows else [None])))

@@ -22,7 +22,7 @@ _DRAW_COPIES = 6
 
 
 @dataclass(frozen=True)
-class Memory:
+class StageMemory:
     weights: int
     gradients: int
     optimizer: int
@@ -157,7 +157,7 @@ class _Walk:
         return Effect(peak, self._now())
 
 
-def estimate(choice: Choice, stage: int, program: list[Instruction]) -> Memory:
+def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMemory:
     split, joined = _Walk(choice, stage), _Walk(choice, stage)
     joined.forward()
     effects = {"forward": split.forward(), "backward": split.backward([1]), "weights": split.backward([2])}
@@ -177,4 +177,4 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> Memory:
     drawing = 4 * _DRAW_COPIES * max((bucket.drawn for bucket, _, _ in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))
-    return Memory(*lasting, int(stored), int(peak - stored))
+    return StageMemory(*lasting, int(stored), int(peak - stored))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from mgpu.engine.layout import Layout, Plan
 from mgpu.plan import memory, scaling
-from mgpu.plan.memory import Memory
+from mgpu.plan.memory import StageMemory
 from mgpu.plan.search import Estimate, ranked
 from mgpu.units import size
 
@@ -32,7 +32,7 @@ class Report(Plan):
     """Of each device's allocator. On GPUs it depends on the communicators that the layout opens."""
     needed_bytes: int
     """The smallest limit that the planner accepts for this plan."""
-    stage_memory: list[Memory]
+    stage_memory: list[StageMemory]
     parameters: int
     extrapolated: bool
     """The figures are for hardware that was not measured."""

@@ -41,7 +41,7 @@ class Estimate:
         return speed.step_seconds(self.choice, schedule.duration(lines))
 
     @functools.cached_property
-    def memories(self) -> list[memory.Memory]:
+    def memories(self) -> list[memory.StageMemory]:
         """For each stage."""
         programs = schedule.programs(self.costs, self.choice.layout.microbatches, self.choice.along_time)
         return [memory.estimate(self.choice, stage, program) for stage, program in enumerate(programs)]

@@ -2,10 +2,10 @@
 
 import math
 
+from mgpu.engine.backward_split import trace
 from mgpu.engine.chain import Chain
-from mgpu.engine.cut import trace
+from mgpu.engine.flat_params import grouped
 from mgpu.engine.initial import draw_shape
-from mgpu.engine.store import grouped
 from mgpu.errors import InputError
 from mgpu.model import Block, Lookup, Total
 from mgpu.plan.graphs import Reader

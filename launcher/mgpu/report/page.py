@@ -11,7 +11,7 @@ from mgpu.comm.clock import Kind
 from mgpu.report.advice import advice
 from mgpu.report.charts import Bar, bars, legend, lines, summed
 from mgpu.report.record import Record
-from mgpu.traces import Span, Trace
+from mgpu.run.traces import Span, Trace
 from mgpu.units import size
 
 _KINDS: tuple[Kind, ...] = get_args(Kind)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mgpu.comm.clock import Kind
 from mgpu.errors import InputError
 from mgpu.plan.report import Report
-from mgpu.traces import TIMELINE, Trace
+from mgpu.run.traces import TIMELINE, Trace
 
 
 class _Line(BaseModel):

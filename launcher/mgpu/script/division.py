@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mgpu.engine.cut import Tensors
+from mgpu.engine.backward_split import Tensors
 from mgpu.model import NOISE, Block, Link, Lookup, Loss, Total
 from mgpu.script import losses, tables
 from mgpu.script.calls import seeds

@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 from keras.src.backend.common.masking import set_keras_mask
 
-from mgpu.checkpoints import WEIGHTS
 from mgpu.engine.chain import Chain
 from mgpu.engine.layout import Plan
 from mgpu.model import PADDING, Fields
 from mgpu.plan.report import Report
+from mgpu.run.checkpoints import WEIGHTS
 from mgpu.script import dealing, losses, variables
 from mgpu.script.crew import Crew
 from mgpu.script.division import OUTPUT_MASK, Division

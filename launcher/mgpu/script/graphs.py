@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from mgpu.engine.cut import Tensors, Trace
+from mgpu.engine.backward_split import BlockGraph, Tensors
 from mgpu.layers.tracing import ancestors
 
 
@@ -145,7 +145,7 @@ class Program:
 class SentTrace:
     """A block's trace that can be pickled."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: BlockGraph) -> None:
         groups = [
             trace.weights,
             trace.inputs,
@@ -157,8 +157,10 @@ class SentTrace:
         self._names = [[None if x is None else x.name for x in group] for group in groups]
         self._definition = Program(trace.graph, [], leaves(groups)).pure().definition
 
-    def open(self) -> Trace:
+    def open(self) -> BlockGraph:
         _register(self._definition)
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(self._definition, name="")
-        return Trace(graph, *([name and graph.get_tensor_by_name(name) for name in x] for x in self._names))
+        return BlockGraph(
+            graph, *([name and graph.get_tensor_by_name(name) for name in x] for x in self._names)
+        )

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
+from mgpu.engine.backward_split import Tensors
 from mgpu.engine.chain import Chain, Specs
-from mgpu.engine.cut import Tensors
 from mgpu.layers.tracing import bound
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import NOISE, Link, Total

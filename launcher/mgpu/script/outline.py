@@ -11,7 +11,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.models import functional
 from keras.src.models.functional import Functional, unpack_singleton
 
-from mgpu.engine.cut import descendants
+from mgpu.engine.backward_split import descendants
 from mgpu.script.batch_axis.facts import PerRow, is_fixed
 from mgpu.script.batch_axis.follow import Follower
 from mgpu.script.graphs import Program, Unsplittable, leaves, like, traced

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from mgpu import limits
-from mgpu.claim import claim, environment, reserve
 from mgpu.errors import MgpuError
 from mgpu.files import full_disk
-from mgpu.job import Job, Reporter
 from mgpu.script.host import execute, flush_files, relayed, take_input, wind_up
 from mgpu.script.request import Halt, Request
 from mgpu.script.signals import Signals
+from mgpu.worker.device_setup import environment, reserve, set_up_device
+from mgpu.worker.job import Job, Reporter
 
 
 def run(job: Job, rank: int, stop: threading.Event, report: Reporter) -> None:
@@ -55,7 +55,7 @@ def _claim(job: Job, rank: int) -> None:
     if device.gpu and not rank:  # It reads the data for all.
         whole_host = {"cores": sorted(os.sched_getaffinity(0)), "cpu_quota": limits.cpu_quota()}
         device = device.model_copy(update=whole_host)
-    claim(device)
+    set_up_device(device)
 
     import tensorflow as tf
 
@@ -128,7 +128,7 @@ def _horovod(job: Job, rank: int, request: Request, report: Reporter) -> None:
     os.environ.update(environment(job.devices[rank]))
     os.sched_setaffinity(0, job.devices[rank].cores)
 
-    from mgpu.script.horovod import mend
+    from mgpu.frontends.horovod.keras3 import mend
 
     mend()
     take_input(Path(os.devnull))

@@ -10,8 +10,8 @@ import keras
 import tensorflow as tf
 from keras.layers import GRU, LSTM
 
+from mgpu.layers.cell_ops import Taps
 from mgpu.layers.recurrence import Context, Tensors, recur
-from mgpu.layers.taps import Taps
 from mgpu.layers.tracing import times, wide
 
 

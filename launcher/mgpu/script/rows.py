@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from mgpu.engine.cut import Tensors
+from mgpu.engine.backward_split import Tensors
 from mgpu.script.calls import (
     Isolated,
     Normalization,
@@ -175,4 +175,8 @@ def _rows_like(total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
 def total_of(world: Any, flat: tf.Tensor) -> tf.Tensor:
     everyone, count = tuple(range(world.size)), len(flat)
     padded = tf.pad(flat, [[0, -count % world.size]]) if count % world.size else flat
-    return tf.slice(world.gathered(everyone, world.summed(everyone, padded)), [0], [count]) if count else flat
+    return (
+        tf.slice(world.all_gather(everyone, world.reduce_scatter(everyone, padded)), [0], [count])
+        if count
+        else flat
+    )

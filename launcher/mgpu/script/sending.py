@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from mgpu.engine.cut import Tensors, trace
+from mgpu.engine.backward_split import Tensors, trace
 from mgpu.engine.layout import Plan
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import Block, Link, Lookup

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.world import World
-from mgpu.engine.cut import Trace
+from mgpu.engine.backward_split import BlockGraph
 from mgpu.engine.executor import Executor
+from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Batch, Micro
+from mgpu.engine.flat_params import FlatParams
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
 from mgpu.engine.passes import BlockPasses, Passes, TotalPasses, Work
-from mgpu.engine.staged import Staged
-from mgpu.engine.store import Store
 from mgpu.layers.tracing import wide
 from mgpu.model import Block, Fields, Link, Lookup
+from mgpu.run.checkpoints import WEIGHTS
 from mgpu.script.crew import optimise_graphs
 from mgpu.script.graphs import Program
 from mgpu.script.links import KerasChain, Sum
@@ -71,8 +71,8 @@ class _SparseLookup(LookupPasses):
 class _SparseBlock(BlockPasses):
     """Takes sparse gradients from before the operation that makes them dense."""
 
-    def __init__(self, notes: _Notes, block: Block, chain: KerasChain, store: Store, plan: Plan) -> None:
-        trace: Trace = block.layer.graph.open()
+    def __init__(self, notes: _Notes, block: Block, chain: KerasChain, store: FlatParams, plan: Plan) -> None:
+        trace: BlockGraph = block.layer.graph.open()
         pairs = [(w.path, d) for w, d in zip(block.weights, trace.d_weights, strict=True)]
         sparse = {path: d.op.inputs for path, d in pairs if path in chain.sparse and d is not None}
         trace = replace(
@@ -93,12 +93,12 @@ class _SparseBlock(BlockPasses):
 class _Evaluation:
     """A block that only runs forward."""
 
-    def __init__(self, block: Block, chain: KerasChain, store: Store, plan: Plan) -> None:
+    def __init__(self, block: Block, chain: KerasChain, store: FlatParams, plan: Plan) -> None:
         inline = block.layer.graph.inline
         if plan.xla == "blocks":
             inline = tf.function(inline, jit_compile=True, autograph=False)
         self._block = block
-        self._function = Staged(
+        self._function = FastCall(
             lambda *inputs: inline(*map(store.value, block.weights), *inputs), chain.input_specs(block)
         )
 
@@ -119,7 +119,7 @@ class _Evaluation:
 class _Executor(Executor):
     _chain: KerasChain
 
-    def __init__(self, chain: KerasChain, store: Store, plan: Plan, world: World) -> None:
+    def __init__(self, chain: KerasChain, store: FlatParams, plan: Plan, world: World) -> None:
         self.notes = _Notes()
         super().__init__(chain, store, plan, world)
         self._local, self._tied = (
@@ -146,7 +146,7 @@ class Share:
         self, world: World, chain: KerasChain, plan: Plan, rule: Rule, decayed: dict[str, bool]
     ) -> None:
         optimise_graphs(False)
-        self._world, self._plan, self._store = world, plan, Store(chain, plan, world.rank)
+        self._world, self._plan, self._store = world, plan, FlatParams(chain, plan, world.rank)
         self._executors: list[_Executor] = []
         self.learn(chain)
         self._update = Update(self._store, world, plan, rule, decayed, chain.sparse)

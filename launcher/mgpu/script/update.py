@@ -17,12 +17,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mgpu.checkpoints import WEIGHTS
 from mgpu.comm.buffers import after, view, write
 from mgpu.comm.world import World
+from mgpu.engine.flat_params import Bucket, FlatParams
 from mgpu.engine.layout import Plan
 from mgpu.engine.split import ceil_div, padded
-from mgpu.engine.store import Bucket, Store
+from mgpu.run.checkpoints import WEIGHTS
 from mgpu.script.rule import Key, Order, Rule, owner, state
 
 _WORTH_COMPILING = 1 << 17
@@ -104,7 +104,13 @@ class _Group:
 
 class Update:
     def __init__(
-        self, store: Store, world: World, plan: Plan, rule: Rule, decayed: dict[str, bool], sparse: set[str]
+        self,
+        store: FlatParams,
+        world: World,
+        plan: Plan,
+        rule: Rule,
+        decayed: dict[str, bool],
+        sparse: set[str],
     ) -> None:
         """`decayed` lists the weights that are trained, and says whether weight decay applies to each."""
         self._store, self._world, self._rule, self._sparse = store, world, rule, sparse
@@ -164,7 +170,7 @@ class Update:
                 rows = first.slices(slices.get(first.path, [])) if group.sparse else ()
                 group.apply(own, np.float32(order.rate), np.int64(order.number), *rows)
             for bucket in self._buckets:
-                self._world.all_gather(bucket.holders, bucket.weights, bucket.own_weights)
+                self._world.start_all_gather(bucket.holders, bucket.weights, bucket.own_weights)
         self._store.clear()
         self._world.finish()
         return factors is not None

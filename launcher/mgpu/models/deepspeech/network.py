@@ -6,12 +6,12 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from mgpu.layers.cell_ops import fused
 from mgpu.layers.cells import Lstm
 from mgpu.layers.ctc import Ctc
 from mgpu.layers.dense import Dense, Part, biased
 from mgpu.layers.dropout import drop
 from mgpu.layers.noise import at_site, hashed, over_time
-from mgpu.layers.taps import fused
 from mgpu.model import NOISE, Block, Network, Total
 from mgpu.models.deepspeech.features import COEFFICIENTS, CONTEXT
 from mgpu.models.deepspeech.settings import Model

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mgpu.layers.cell_ops import Taps
 from mgpu.layers.dropout import drop, keep_mask
 from mgpu.layers.normalisation import all_normalised, normalised
 from mgpu.layers.recurrence import Cell, Context, Tensors
-from mgpu.layers.taps import Taps
 from mgpu.layers.tracing import options, times, wide
 from mgpu.models.nematus.settings import Model
 

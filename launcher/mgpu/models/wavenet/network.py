@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from mgpu.layers.cell_ops import fused
 from mgpu.layers.dense import Dense, Part, biased, glorot
 from mgpu.layers.recurrence import Tensors
-from mgpu.layers.taps import fused
 from mgpu.layers.tracing import kernel, wide
 from mgpu.layers.vocabulary import Softmax, Table
 from mgpu.model import Block, Link, Loss, Network

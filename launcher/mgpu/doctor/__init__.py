@@ -1,0 +1,1 @@
+"""The checks of `mgpu doctor`, and its build of Horovod."""

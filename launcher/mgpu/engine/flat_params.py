@@ -1,0 +1,178 @@
+"""Where a rank keeps its weights and gradients: a few flat buffers that never move.
+
+Weights with the same users and precision share a bucket. Every rank that holds a bucket has all of its
+working weights and gradients, but owns only an equal part: it receives that part of the summed gradient,
+updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mgpu.comm import ALIGNMENT
+from mgpu.comm.buffers import after, view, write, zeros
+from mgpu.comm.world import Ranks
+from mgpu.engine.chain import Chain
+from mgpu.engine.fast_call import FastCall
+from mgpu.engine.layout import Plan
+from mgpu.engine.split import ceil_div, padded
+from mgpu.model import Block
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Elements `start` to `start + count` of a weight, flattened, lie at `offset` in its bucket."""
+
+    weight: keras.Variable
+    start: int
+    count: int
+    offset: int
+
+
+class Bucket:
+    def __init__(
+        self, slots: list[Slot], users: list[str], holders: Ranks, dtype: tf.DType, rank: int
+    ) -> None:
+        self.slots, self.users, self.holders = slots, users, holders
+        end = slots[-1].offset + padded(slots[-1].count, slots[-1].weight.shape)
+        self.share = padded(ceil_div(end, len(holders)))
+        self.first = self.share * holders.index(rank)
+        self.size = self.share * len(holders)
+        self.weights, self.gradients = zeros([self.size], dtype), zeros([self.size], tf.float32)
+        self.own_weights = view(self.weights, self.first, self.share)
+        self.own_gradients = view(self.gradients, self.first, self.share)
+
+    def overlaps(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
+        """The weights in a range of the bucket: name, first element, and place in the range."""
+        for slot in self.slots:
+            low, high = max(first, slot.offset), min(first + count, slot.offset + slot.count)
+            if low < high:
+                yield slot.weight.path, slot.start + low - slot.offset, slice(low - first, high - first)
+
+
+class FlatParams:
+    def __init__(self, chain: Chain, plan: Plan, rank: int) -> None:
+        layout, self._piece = plan.layout, plan.piece
+        self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in link.weights}
+        self.buckets: list[Bucket] = []
+        self.groups: set[Ranks] = set()
+        """The holders of every bucket, also of those on other ranks."""
+        self._places: dict[str, tuple[Bucket, Slot]] = {}
+        for users, by_rows, dtype, weights in grouped(chain):
+            stages = tuple(sorted({plan.stage_of[user] for user in users}))
+            for shard in range(layout.vocab) if by_rows else [None]:
+                holders = layout.holders(stages, shard)
+                self.groups.add(holders)
+                if rank not in holders:
+                    continue
+                slots, offset = [], 0
+                for weight in weights:
+                    rows = range(weight.shape[0]) if shard is None else layout.rows(weight.shape[0], shard)
+                    width = math.prod(weight.shape[1:])
+                    slots.append(Slot(weight, rows.start * width, len(rows) * width, offset))
+                    offset += padded(slots[-1].count, weight.shape)
+                self.buckets.append(Bucket(slots, users, holders, dtype, rank))
+                self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
+        self.clear = FastCall(self._clear)
+        """Zeroes the gradients."""
+
+    def _clear(self) -> tf.Tensor:
+        with tf.init_scope():
+            parts = [
+                view(b.gradients, i, min(self._piece, b.size - i))
+                for b in self.buckets
+                for i in range(0, b.size, self._piece)
+            ]
+        nothing = zeros([max(map(len, parts), default=0)], tf.float32)
+        sized = {size: tf.slice(nothing, [0], [size]) for size in set(map(len, parts))}
+        return after([write(part, sized[len(part)]) for part in parts])
+
+    def load(self, path: str, flat: np.ndarray) -> None:
+        """Takes what this rank holds of a weight from all its elements."""
+        if path not in self._places:
+            return
+        bucket, slot = self._places[path]
+        for done in range(0, slot.count, self._piece):
+            values = flat[slot.start + done : slot.start + min(done + self._piece, slot.count)]
+            values = np.pad(values, (0, padded(len(values)) - len(values)))
+            write(
+                view(bucket.weights, slot.offset + done, len(values)), tf.cast(values, bucket.weights.dtype)
+            )
+
+    def _range(self, weight: keras.Variable, rows: range | None) -> tuple[Bucket, int, int]:
+        bucket, slot = self._places[weight.path]
+        width = math.prod(weight.shape[1:])
+        return (
+            (bucket, slot.offset, slot.count)
+            if rows is None
+            else (bucket, slot.offset + rows.start * width, len(rows) * width)
+        )
+
+    def value(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
+        """This rank's rows of the working weight, or a range of them. For use inside a traced function."""
+        bucket, start, count = self._range(weight, rows)
+        if count % ALIGNMENT:  # Such a range has no lasting view.
+            return tf.reshape(tf.slice(bucket.weights, [start], [count]), [-1, *weight.shape[1:]])
+        with tf.init_scope():
+            lasting = tf.reshape(view(bucket.weights, start, count), [-1, *weight.shape[1:]])
+        return tf.convert_to_tensor(lasting)
+
+    def gradient(self, weight: keras.Variable, rows: range | None = None) -> tf.Tensor:
+        """The same of the gradient, as a flat view with padding. `rows` must start at an aligned row."""
+        bucket, start, count = self._range(weight, rows)
+        with tf.init_scope():
+            return view(bucket.gradients, start, padded(count, weight.shape))
+
+    def neighbours(self, weights: list[keras.Variable]) -> list[list[keras.Variable]]:
+        """These weights in groups that each lie one after another in a bucket."""
+        wanted = {weight.path for weight in weights}
+        return [
+            [slot.weight for slot in run]
+            for bucket in self.buckets
+            for chosen, run in itertools.groupby(bucket.slots, lambda slot: slot.weight.path in wanted)
+            if chosen
+        ]
+
+    def gradients(self, neighbours: list[keras.Variable]) -> tf.Tensor:
+        """One flat view of the gradients of a group of `neighbours`, with their padding."""
+        bucket, start, _ = self._range(neighbours[0], None)
+        with tf.init_scope():
+            return view(bucket.gradients, start, sum(padded(math.prod(w.shape), w.shape) for w in neighbours))
+
+    def table(self, weight: keras.Variable) -> tuple[tf.Tensor, tf.Tensor]:
+        """Views of this rank's rows and their gradients, followed by rows of padding."""
+        bucket, start, count = self._range(weight, None)
+        weights = view(bucket.weights, start, padded(count, weight.shape))
+        return tf.reshape(weights, [-1, weight.shape[1]]), tf.reshape(
+            self.gradient(weight), [-1, weight.shape[1]]
+        )
+
+
+def as_stored(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """Gradients of known shapes as a bucket holds them: flat, padded and in float32."""
+    parts = []
+    for x in gradients:
+        count = x.shape.num_elements()
+        parts.append(tf.pad(tf.reshape(tf.cast(x, tf.float32), [-1]), [[0, padded(count, x.shape) - count]]))
+    return tf.concat(parts, 0)
+
+
+def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Variable]]]:
+    """The buckets of the whole model: their users, whether they are split by rows, their type and weights."""
+    users: dict[str, list[str]] = {}
+    weights: dict[str, tuple[keras.Variable, bool]] = {}
+    for link in chain.links:
+        for weight in link.weights:
+            users.setdefault(weight.path, []).append(link.name)
+            weights[weight.path] = (weight, not isinstance(link, Block))
+    groups: dict[tuple[tuple[str, ...], str, tf.DType], list[keras.Variable]] = {}
+    for path, (weight, by_rows) in weights.items():
+        groups.setdefault((tuple(users[path]), path * by_rows, chain.storage_dtype(weight)), []).append(
+            weight
+        )
+    return [(list(names), bool(table), dtype, members) for (names, table, dtype), members in groups.items()]

@@ -1,0 +1,1 @@
+"""The ways in which a model and its batches reach the engine."""
