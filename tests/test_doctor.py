@@ -119,7 +119,7 @@ def test_gpus_with_64_mib_of_shared_memory_are_refused_with_the_flag(machine, tm
     ("cudnn", "capability", "fine"), [("9.10.2", 7.0, True), ("9.11.0", 7.0, False), ("9.29.0", 7.5, True)]
 )
 def test_a_cudnn_that_has_dropped_the_gpu_is_named(monkeypatch, cudnn, capability, fine):
-    monkeypatch.setattr(checkup, "_version", lambda package: cudnn if "cudnn" in package else "12.9")
+    monkeypatch.setattr(checkup, "installed_version", lambda package: cudnn if "cudnn" in package else "12.9")
     assert (not checkup._cuda([Gpu("0", "GPU-0", "Some", 16 << 30, capability)]).fix) == fine
 
 

@@ -18,7 +18,7 @@ from helpers import SMALL, TINY_LM, mgpu, records, sets, tensors
 from mgpu.data.prepared import prepare, splits
 from mgpu.data.text import END
 from mgpu.errors import DiskFull, InputError
-from mgpu.inference.outputs import new_file
+from mgpu.files import new_file
 from mgpu.inference.session import InferenceSession
 from mgpu.inference.trained import LOGITS, LOSS, Trained
 from mgpu.model import PADDING

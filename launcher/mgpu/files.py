@@ -30,13 +30,14 @@ def cache_path(kind: str, *key: object) -> Path:
     return folder / hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def sha256(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def digest(*paths: Path) -> str:
     """A hash of the files' contents."""
-    total = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            total.update(hashlib.file_digest(file, "sha256").digest())
-    return total.hexdigest()
+    return hashlib.sha256(b"".join(map(sha256, paths))).hexdigest()
 
 
 def unused(path: Path) -> Path:
@@ -44,6 +45,22 @@ def unused(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(1))
     return next(candidate for candidate in numbered if not os.path.lexists(candidate))
+
+
+@contextmanager
+def new_file(pattern: Path) -> Iterator[Path]:
+    """A numbered file to fill, which no other process can take too. It is removed if filling it fails."""
+    with filling(pattern.parent):
+        while True:
+            path = unused(pattern)
+            with suppress(FileExistsError):
+                path.touch(exist_ok=False)
+                break
+        try:
+            yield path
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
 
 
 def read_small(path: Path) -> bytes:

@@ -37,8 +37,22 @@ STEP = "step"
 """Another such field: the training step, from 1, in every row."""
 
 
+class _OfLayer:
+    """A link that takes its name and its weights from a Keras layer."""
+
+    layer: keras.Layer
+
+    @property
+    def name(self) -> str:
+        return self.layer.name
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return self.layer.weights
+
+
 @dataclass(frozen=True)
-class Block:
+class Block(_OfLayer):
     """A Keras layer that maps the tensors named in `reads` to the floating-point ones named in `writes`.
 
     With `carries_state`, the layer also takes the tensors of its `initial_state(rows)` after its inputs,
@@ -50,14 +64,6 @@ class Block:
     writes: tuple[str, ...]
     carries_state: bool = False
 
-    @property
-    def name(self) -> str:
-        return self.layer.name
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        return self.layer.weights
-
 
 @dataclass(frozen=True)
 class Lookup:
@@ -66,10 +72,7 @@ class Lookup:
     name: str
     table: Table
     ids: str
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ()
+    reads = ()
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -81,7 +84,7 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(_OfLayer):
     """The cross-entropy of the field `targets` given `hidden`, summed and divided by `mean_over`'s count."""
 
     layer: Softmax
@@ -90,22 +93,11 @@ class Loss:
     mean_over: Literal["examples", "tokens"]
     scales: str | None = None
     """A float32 field like `targets`, by which each token's loss is multiplied."""
-
-    @property
-    def name(self) -> str:
-        return self.layer.name
+    writes = ()
 
     @property
     def reads(self) -> tuple[str, ...]:
         return (self.hidden,)
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return ()
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        return self.layer.weights
 
 
 @dataclass(frozen=True)

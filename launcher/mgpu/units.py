@@ -1,4 +1,4 @@
-"""Memory sizes, as users write and read them."""
+"""Memory sizes and counts, as users write and read them."""
 
 import re
 
@@ -18,6 +18,10 @@ def parse_size(text: str) -> int:
 
 
 def size(count: float) -> str:
-    return (
-        f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / MIB:.{0 if count >= 10 * MIB else 1}f} MiB"
-    )
+    if count >= GIB:
+        return f"{count / GIB:.2f} GiB"
+    return f"{count / MIB:.{0 if count >= 10 * MIB else 1}f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,16 +1,15 @@
 """Preparing the data of a launch that may start from another run, and saying what it takes from that run."""
 
 from pathlib import Path
-from typing import Any
 
 from mgpu.data.learnt import inherited_in
 from mgpu.data.prepared import Prepared, prepare
 from mgpu.errors import InputError
-from mgpu.files import read_small
 from mgpu.model import Vocabulary
 from mgpu.recipe.load import BUNDLED, Recipe
-from mgpu.recipe.syntax import parse_yaml
+from mgpu.recipe.overrides import flat
 from mgpu.run.checkpoints import Checkpoints
+from mgpu.run.folder import stored_sections
 
 
 def prepare_for(recipe: Recipe, run: Path | None) -> tuple[Prepared, list[str]]:
@@ -22,9 +21,8 @@ def prepare_for(recipe: Recipe, run: Path | None) -> tuple[Prepared, list[str]]:
     if not base:
         return prepare(task), []
     if not run and not base.exists():
-        return prepare(task), [
-            f"There is no run {base} yet, so this plan takes its vocabulary from the data."
-        ]
+        note = f"There is no run {base} yet, so this plan takes its vocabulary from the data."
+        return prepare(task), [note]
     checkpoint = Checkpoints(base / "checkpoints").preferred()
     changes = _changes(recipe, base)
     data = prepare(task, base / "data")
@@ -41,20 +39,10 @@ def _matched(own: Vocabulary, base: Vocabulary) -> str:
     return f"{line}, {len(base.ids) - kept:,} of the base's are dropped" if kept < len(base.ids) else line
 
 
-def _settings(base: Path) -> dict[str, Any]:
-    """The base's keys of `model` and `data`, as plain data, so that no code of its own is imported."""
-    path = base / "recipe.yaml"
-    try:
-        stored = parse_yaml(read_small(path), path)
-        return {f"{name}.{key}": x for name in ("model", "data") for key, x in dict(stored[name]).items()}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"train.init_from: {path} is missing or unreadable. Copy the whole run.") from None
-
-
 def _changes(recipe: Recipe, base: Path) -> list[str]:
     """The keys that differ from the base's. Refuses those that give its weights another meaning."""
-    theirs, sections = _settings(base), recipe.sections()
-    own = {f"{name}.{key}": value for name in ("model", "data") for key, value in sections[name].items()}
+    theirs = flat(stored_sections(base))
+    own = {key: x for key, x in flat(recipe.sections()).items() if key.startswith(("model.", "data."))}
     fixed = set(recipe.task().fixed_by_base)
     if recipe.model.name in BUNDLED and str(theirs.get("model.name")) in BUNDLED:
         fixed.add("model.name")

@@ -22,19 +22,12 @@ _REFUSED_RESOURCES = re.compile(r"memory|--mem|cpu|node configuration", re.IGNOR
 """sbatch's words for a request that no node or account can meet. It has then queued nothing."""
 
 
-@dataclass(frozen=True)
-class Submission:
-    recipe: str
+@dataclass(frozen=True, kw_only=True)
+class Submission(Options):
     words: tuple[str, ...]
-    gpus: int | None
-    cpus: int | None
-    memory: str | None
-    layout: str | None
-    overrides: tuple[str, ...]
     steps: int | None
     out: Path | None
     transport: str
-    min_devices: int | None
     nodes: int
     time: str | None
     partition: str | None
@@ -87,13 +80,12 @@ class Submission:
         return [[*PYTHON, "mgpu", "launch"], *options, ["--", *(program or [self.recipe])]]
 
     def submit(self, dry_run: bool) -> None:
-        options = Options(self.recipe, self.gpus, self.cpus, self.memory, self.layout, self.overrides)
         program = script.program(self.recipe, self.words)
         folder = run_folder(program[0] if program else self.recipe, self.out)
         if not program:  # A mistake should show now, not after hours in the queue.
-            options.resolve(folder)
+            self.resolve(folder)
         given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
-        wanted = resources.defaults(self.gpus and ranks, self.cpus and ranks, options.cap, given)
+        wanted = resources.defaults(self.gpus and ranks, self.cpus and ranks, self.cap, given)
         run = folder.path
         directives = self._directives(run.name, resumes=not program)
 

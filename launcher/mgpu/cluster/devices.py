@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,22 +53,22 @@ def _nvidia_smi(*arguments: str, despite_errors: bool = False) -> list[str]:
     return result.stdout.splitlines() if result and (despite_errors or result.returncode == 0) else []
 
 
+def _query(fields: str, units: str = "") -> Iterator[list[str]]:
+    lines = _nvidia_smi(f"--query-gpu={fields}", f"--format=csv,noheader{units}")
+    return csv.reader(lines, skipinitialspace=True)
+
+
 def _numa_nodes() -> dict[str, int | None]:
     """By UUID."""
     if not topology.has_several_nodes():
         return {}
-    rows = csv.reader(
-        _nvidia_smi("--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"), skipinitialspace=True
-    )
-    return {row[0]: topology.node_of_device(row[-1]) for row in rows}
+    return {row[0]: topology.node_of_device(row[-1]) for row in _query("uuid,pci.bus_id")}
 
 
 def _installed() -> list[Gpu]:
     """Whole GPUs by index, then their MIG slices."""
     gpus, nodes = [], _numa_nodes()
-    query = "--query-gpu=index,uuid,name,memory.free,compute_cap"
-    rows = csv.reader(_nvidia_smi(query, "--format=csv,noheader,nounits"), skipinitialspace=True)
-    for index, uuid, name, free, capability in rows:
+    for index, uuid, name, free, capability in _query("index,uuid,name,memory.free,compute_cap", ",nounits"):
         # A GPU in MIG mode, or one that shares the host's memory, reports no figure.
         memory = int(free) * MIB if free.isdecimal() else limits.available_memory()
         gpus.append(Gpu(index, uuid, name, memory, float(capability), nodes.get(uuid)))
@@ -107,11 +108,8 @@ def take_gpus(count: int) -> list[Gpu]:
     if count > len(found):
         limit = os.environ.get("CUDA_VISIBLE_DEVICES")
         where = "" if limit is None else f" in CUDA_VISIBLE_DEVICES={limit}"
-        names = (
-            f" ({', '.join(gpu.name for gpu in found)}). Use --gpus {len(found)}, or rehearse"
-            if found
-            else ". Run"
-        )
+        listing = ", ".join(gpu.name for gpu in found)
+        names = f" ({listing}). Use --gpus {len(found)}, or rehearse" if found else ". Run"
         raise InputError(
             f"--gpus {count} asks for more than the {len(found)} GPUs found{where}{names} "
             f"on the CPU with --cpus {count}."

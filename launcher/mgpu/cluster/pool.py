@@ -13,6 +13,7 @@ from mgpu.cluster.hosts import MOST_RANKS, Entry
 from mgpu.cluster.probe import Facts
 from mgpu.errors import InputError
 from mgpu.plan.hardware import Hardware, nearest_instance
+from mgpu.units import counted
 from mgpu.worker.job import Device
 
 _WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
@@ -99,10 +100,6 @@ def _devices(host: _Host, on_gpus: bool, cap: int | None) -> list[Device]:
     return found
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
 def _fitted(hardware: Hardware, found: list[Device]) -> Hardware:
     """CPU ranks are timed on this host's cores, with as many of them as the least favoured rank has."""
     counts, here = Counter(device.host for device in found), devices.processor()
@@ -166,7 +163,7 @@ def assemble(
         memory = min(device.memory for device in found)
         hardware = Hardware(len(found), memory, all(host.facts.bfloat16 for host in hosts))
         cores = sum(host.facts.processor.core_count for host in hosts)
-        words = f"{_counted(len(found), 'CPU rank')} on {_counted(cores, 'core')}"
+        words = f"{counted(len(found), 'CPU rank')} on {counted(cores, 'core')}"
         words = f"no GPU found, so {words}" if gpus is None else words
     for device in found:
         device.memory = hardware.memory

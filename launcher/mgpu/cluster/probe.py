@@ -51,13 +51,14 @@ def facts(gpus: bool) -> Facts:
     )
 
 
-def versions() -> dict[str, str]:
-    def version(name: str) -> str:
-        return next((found.version for found in importlib.metadata.distributions(name=name)), "missing")
+def installed_version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
+
+def versions() -> dict[str, str]:
     code = digest(*sorted(Path(mgpu.__file__).parent.rglob("*.py")))[:12]
     own = {"Python": platform.python_version(), "mgpu's code": code, "mpirun": mpi.program()}
-    return own | {name: version(name) for name in _PACKAGES}
+    return own | {name: installed_version(name) or "missing" for name in _PACKAGES}
 
 
 def ask(routes: dict[str, str], function: str, *arguments: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The GPU transport: NCCL on the addresses of TensorFlow's tensors, with no copy through the host."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from mgpu.comm.addresses import address
 from mgpu.comm.stream_queue import StreamQueue
 
 _BYTE, _FLOAT, _SUM = nccl.DataType.Uint8, nccl.DataType.Float32, nccl.RedOp.Sum
+_ABOUT_MEMORY = re.compile("out of memory|Failed to CUDA [cm]alloc")
 
 
 def open_queue(world: MPI.Intracomm, listen: Callable[[], None]) -> StreamQueue:
@@ -24,15 +26,9 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     except nccl.NCCLError as error:
         # The status only says that some call of CUDA failed. The last warning says how.
         warning = nccl.get_last_error(nccl.Comm())
-        if error.status == nccl.Result.UnhandledCudaError and _is_about_memory(warning):
+        if error.status == nccl.Result.UnhandledCudaError and _ABOUT_MEMORY.search(warning):
             raise TransportOutOfMemory(f"NCCL ran out of the GPU's memory: {warning}") from error
         raise RuntimeError(f"NCCL failed with {error}. {warning}") from error
-
-
-def _is_about_memory(warning: str) -> bool:
-    return any(
-        words in warning for words in ("out of memory", "Failed to CUDA calloc", "Failed to CUDA malloc")
-    )
 
 
 def _bytes(tensor: tf.Tensor) -> int:

@@ -15,7 +15,7 @@ from mgpu.data import learnt
 from mgpu.data.cache_key import fingerprint, preparing_code
 from mgpu.data.sources import identity
 from mgpu.errors import InputError, MgpuError
-from mgpu.files import cache_path, digest, filling
+from mgpu.files import cache_path, digest, filling, sha256
 from mgpu.model import Split, Task
 
 _SUMMARY = "prepared.txt"
@@ -46,11 +46,10 @@ class _Summary(BaseModel):
 @contextmanager
 def splits(task: Task) -> Iterator[dict[Split, Any]]:
     """The files of each split: the user's, or the built-in sample's."""
+    found: dict[Split, Any]
     with tempfile.TemporaryDirectory() as scratch:
         with filling(Path(scratch).parent):
-            found: dict[Split, Any] = (
-                {"train": task.data.train} if task.data.train else task.sample(Path(scratch))
-            )
+            found = {"train": task.data.train} if task.data.train else task.sample(Path(scratch))
         yield {**found, "valid": task.data.valid} if task.data.valid else found
 
 
@@ -124,16 +123,11 @@ def _require_unchanged(inherited: dict[Path, str]) -> None:
             )
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _seal(path: Path) -> _File:
     """Puts the file on the disk first: after a power cut it could have its size and times, but hold zeros."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
-    return _File(identity=identity(path), sha256=_sha256(path))
+    return _File(identity=identity(path), sha256=sha256(path).hex())
 
 
 def _whole(folder: Path) -> _Summary | None:
@@ -141,7 +135,7 @@ def _whole(folder: Path) -> _Summary | None:
     try:
         summary = _Summary.model_validate_json((folder / _SUMMARY).read_bytes())
         for name, file in summary.files.items():
-            if identity(folder / name) != file.identity and _sha256(folder / name) != file.sha256:
+            if identity(folder / name) != file.identity and sha256(folder / name).hex() != file.sha256:
                 return None
     except (OSError, ValueError):
         return None

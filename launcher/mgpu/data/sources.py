@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mgpu.errors import InputError
+from mgpu.files import sha256
 
 STDIN = Path("/dev/stdin")
 _PACKERS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
@@ -138,8 +139,7 @@ class Originals:
 
     def add(self, path: Path) -> None:
         if os.path.isfile(path) and os.access(path, os.R_OK):
-            with path.open("rb") as file:
-                self._total.update(hashlib.file_digest(file, "sha256").digest())
+            self._total.update(sha256(path))
 
     def write(self, path: Path) -> None:
         path.write_text(self._total.hexdigest())

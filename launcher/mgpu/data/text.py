@@ -93,6 +93,19 @@ class Dictionary:
         return [self._tokens.get(i, "<UNK>") for i in itertools.takewhile(lambda i: i != END, ids)]
 
 
+def inherit_dictionary(
+    path: Path, counts: Counter[str], extend: bool, size: int | None, size_key: str
+) -> tuple[Dictionary, str]:
+    """Fits a base's dictionary to `size`, in place. Also returns the settings that would add all `counts`."""
+    inherited = Dictionary.read(path)
+    extended = inherited.extended(counts)
+    dictionary = (extended if extend else inherited).capped(size)
+    dictionary.write(path)
+    if size and extended.size > size:
+        return dictionary, f"data.extend_vocabulary=true and {size_key}={extended.size} add them"
+    return dictionary, "data.extend_vocabulary=true adds them"
+
+
 def unknown_note(counts: Counter[str], known: Container[str], what: str, fix: str) -> str:
     """Says how much of the training text an inherited vocabulary lacks. Empty if it lacks nothing."""
     unknown = sum(count for token, count in counts.items() if token not in known)

@@ -8,13 +8,13 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from mgpu import limits
 from mgpu.cluster import devices, infiniband, local_mpirun, mpi, shared_memory
+from mgpu.cluster.probe import installed_version
 from mgpu.errors import InputError
 from mgpu.units import size
 
@@ -36,13 +36,6 @@ class Finding(NamedTuple):
     topic: str
     state: str
     fix: str = ""
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
 
 
 def _file(package: str, name: str) -> Path | None:
@@ -69,7 +62,7 @@ def built_capabilities() -> list[float]:
 
 def _tensorflow(built: list[float]) -> Finding:
     kernels = f"GPU kernels for capabilities {', '.join(map(str, built))}" if built else "no GPU kernels"
-    return Finding("TensorFlow", f"{_version('tensorflow')}, with {kernels}")
+    return Finding("TensorFlow", f"{installed_version('tensorflow')}, with {kernels}")
 
 
 def _driver() -> Finding:
@@ -102,17 +95,15 @@ def _gpu(gpu: devices.Gpu, built: list[float]) -> Finding:
 
 
 def _cuda(gpus: list[devices.Gpu]) -> Finding:
-    runtime, cudnn = _version("nvidia-cuda-runtime-cu12"), _version("nvidia-cudnn-cu12")
+    runtime, cudnn = installed_version("nvidia-cuda-runtime-cu12"), installed_version("nvidia-cudnn-cu12")
     if runtime and cudnn:
         state = f"{runtime}, with cuDNN {cudnn}"
         release = tuple(map(int, cudnn.split(".")[:2]))
         if release >= (9, 11) and any(gpu.capability < 7.5 for gpu in gpus):
             return Finding("CUDA", f"{state}, which has dropped GPUs before capability 7.5", _INSTALL_CUDA)
         return Finding("CUDA", state)
-    if [ctypes.util.find_library(name) for name in ("cudart", "cudnn")] == [
-        "libcudart.so.12",
-        "libcudnn.so.9",
-    ]:
+    libraries = [ctypes.util.find_library(name) for name in ("cudart", "cudnn")]
+    if libraries == ["libcudart.so.12", "libcudnn.so.9"]:
         return Finding("CUDA", "the system's CUDA 12 and cuDNN 9")
     return Finding("CUDA", "CUDA 12 and cuDNN 9 are not installed", f"Needed for GPUs. {_INSTALL_CUDA}")
 
@@ -138,8 +129,8 @@ def _nccl() -> Finding:
     works, text = _ask(sys.executable, "-P", "-c", "import nccl.core, cuda.core")
     if not works:
         return Finding("NCCL", f"its bindings do not load: {text.splitlines()[-1]}", _INSTALL_CUDA)
-    library = _version("nvidia-nccl-cu12") or "the system's"
-    return Finding("NCCL", f"{library}, with nccl4py {_version('nccl4py')}")
+    library = installed_version("nvidia-nccl-cu12") or "the system's"
+    return Finding("NCCL", f"{library}, with nccl4py {installed_version('nccl4py')}")
 
 
 def _infiniband() -> Finding:
@@ -160,8 +151,8 @@ def _horovod(gpus: int) -> Finding:
     record, library = _file("horovod", "metadata.json"), _file("horovod", "tensorflow/mpi_lib*.so")
     if not (record and library):
         return Finding("Horovod", "not installed", f"Optional. {_BUILD_HOROVOD}")
-    name, target = _version("horovod"), json.loads(record.read_text()).get("tensorflow")
-    if target != _version("tensorflow"):
+    name, target = installed_version("horovod"), json.loads(record.read_text()).get("tensorflow")
+    if target != installed_version("tensorflow"):
         return Finding("Horovod", f"{name}, built for TensorFlow {target}", _BUILD_HOROVOD)
     if b"ncclAllReduce" in library.read_bytes():
         return Finding("Horovod", f"{name}, over NCCL and MPI")

@@ -6,7 +6,7 @@ the host, such as transfers, then become one graph. A step on one GPU is one upl
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -103,11 +103,8 @@ class _Program:
             inputs = [known[symbol] for symbol in part.inputs]
             if isinstance(part, HostAction):
                 results = part.function(*inputs)
-            elif turn:
-                with turn(f"{name} {number}"), clock.span("compute", name):
-                    results = part.function(*inputs)
             else:
-                with clock.span("compute", name):
+                with turn(f"{name} {number}") if turn else nullcontext(), clock.span("compute", name):
                     results = part.function(*inputs)
             known.update(zip(part.outputs, results or (), strict=False))
             del inputs, results

@@ -6,8 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mgpu.compat.tensorflow import optimization_barrier
-
-Tensors = list[tf.Tensor]
+from mgpu.layers.loops import Tensors
 
 _EPSILON = 1e-5
 
@@ -40,9 +39,8 @@ def all_normalised(products: Tensors, biases: Tensors, gains: Tensors, offsets: 
             d_gains = [d * unit for d, unit in zip(d_outputs, units, strict=True)]
             return [*d_xs, *_column_sums([*d_xs, *d_gains, *d_outputs])]
 
-        return [
-            unit * gain + offset for unit, gain, offset in zip(units, gains, offsets, strict=True)
-        ], gradient
+        outputs = [unit * gain + offset for unit, gain, offset in zip(units, gains, offsets, strict=True)]
+        return outputs, gradient
 
     return list(run(*products, *biases, *gains, *offsets))
 

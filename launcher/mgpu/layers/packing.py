@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-Tensors = list[tf.Tensor]
+from mgpu.layers.loops import Tensors
 
 
 class Packing:

@@ -13,11 +13,19 @@ import tensorflow as tf
 
 from mgpu.compat.tensorflow import discarded_graph, optimization_barrier
 from mgpu.layers.cell_ops import Replay, Taps
-from mgpu.layers.loops import new_arrays, read_all, repeat, shaped_like, specs_of, stack_all, write_all
+from mgpu.layers.loops import (
+    Tensors,
+    new_arrays,
+    read_all,
+    repeat,
+    shaped_like,
+    specs_of,
+    stack_all,
+    write_all,
+)
 from mgpu.layers.packing import Packing
 from mgpu.layers.tracing import ancestors, bound, options, tracing, wide
 
-Tensors = list[tf.Tensor]
 Context = dict[str, tf.Tensor]
 
 _DEEP_STEP = 6

@@ -80,7 +80,3 @@ def main() -> None:
     if request.rates and not request.rates.exists():
         write_whole(request.rates, measure(tf.as_dtype(request.precision)).model_dump_json())
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -52,7 +52,7 @@ def read_marker(run: Path) -> Marker | None:
     return Marker() if (run / ".lock").exists() or len([*run.iterdir()]) == 1 else None
 
 
-def _sections(run: Path) -> Sections:
+def stored_sections(run: Path) -> Sections:
     """As plain data: checking it as a recipe would import the module that it names."""
     path = run / "recipe.yaml"
     try:
@@ -95,7 +95,7 @@ class Saved:
         run = _run_of(path) if chosen else path
         if not (run / _MARKER).exists():
             raise InputError(f"{path} is not an mgpu run. Name the folder that `mgpu launch` wrote.")
-        sections = _sections(run)
+        sections = stored_sections(run)
         if "model.name" in (named := named_code(flat(sections))) and not trust:
             code = " from ".join(text for key, text in named.items() if key.startswith("model."))
             raise InputError(
@@ -163,7 +163,7 @@ class RunFolder:
         """None unless the run has trained."""
         if not (self.checkpoints.steps() or (self._has_metrics() and self.marker.data)):
             return None
-        return Earlier(self.path / "recipe.yaml", _sections(self.path), self.marker.overrides)
+        return Earlier(self.path / "recipe.yaml", stored_sections(self.path), self.marker.overrides)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -18,10 +18,6 @@ from mgpu.models.language.windows import Windows, check_length
 _NAMED = 10
 
 
-class Streams(Windows):
-    order = "streams"
-
-
 class Chatbot(Task):
     generation = Generation
 
@@ -72,7 +68,7 @@ class Chatbot(Task):
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
         path = folder / f"{split}.ids"
-        return Streams(path, self.data.seq_length) if path.exists() else None
+        return Windows(path, self.data.seq_length, "streams") if path.exists() else None
 
     def shorter(self, length: int) -> str | None:
         return f"data.seq_length={length}"

@@ -19,6 +19,7 @@ from mgpu.models.deepspeech.alphabet import Alphabet
 from mgpu.models.deepspeech.census import Census
 from mgpu.models.deepspeech.features import RATE, mfcc
 from mgpu.models.deepspeech.manifest import Clip, clips
+from mgpu.units import counted
 
 _THREADS = min(8, core_count())
 _Loaded = tuple[np.ndarray, list[int], int]
@@ -51,8 +52,7 @@ def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, ma
         raise InputError(f"There is no usable clip in {', '.join(map(str, csvs))}{skipped}.")
     originals.write(folder / f"{split}.digest")
     np.save(folder / f"{split}.lengths.npy", np.column_stack([frames, characters]))
-    noun = "clip" if len(frames) == 1 else "clips"
-    return f"{len(frames):,} {noun}, {samples / RATE:,.0f} s{census.folded(alphabet)}{skipped}"
+    return f"{counted(len(frames), 'clip')}, {samples / RATE:,.0f} s{census.folded(alphabet)}{skipped}"
 
 
 def _load(clip: Clip, alphabet: Alphabet, max_seconds: float) -> _Loaded | str:

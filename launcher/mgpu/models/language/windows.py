@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -18,14 +19,12 @@ def check_length(source: Path, count: int, length: int) -> None:
 class Windows(Examples):
     """Fields are [time, rows]. Text after the last whole window is not used."""
 
-    def __init__(self, path: Path, length: int) -> None:
-        self._ids, self._length = map_ids(path), length
+    def __init__(self, path: Path, length: int, order: Literal["shuffled", "streams"] = "shuffled") -> None:
+        self._ids, self._length, self.order = map_ids(path), length, order
         self.lengths = np.broadcast_to(np.int32(length), ((len(self._ids) - 1) // length, 1))
 
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
         window = self._ids[indices * self._length + np.arange(self._length + 1)[:, None]]
         padding = ((0, lengths[0] - self._length), (0, rows - len(indices)))
-        previous, target = (
-            np.pad(ids, padding, constant_values=PADDING) for ids in (window[:-1], window[1:])
-        )
-        return {"previous": previous, "target": target}
+        fields = {"previous": window[:-1], "target": window[1:]}
+        return {name: np.pad(ids, padding, constant_values=PADDING) for name, ids in fields.items()}

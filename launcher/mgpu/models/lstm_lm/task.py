@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mgpu.data.lines import prose
-from mgpu.data.text import Dictionary, unknown_note, write_ids
+from mgpu.data.text import Dictionary, inherit_dictionary, unknown_note, write_ids
 from mgpu.model import Examples, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.language import sample
 from mgpu.models.language.windows import Windows, check_length
@@ -21,14 +21,8 @@ class LstmLm(Task):
         self.model, self.data = model, data
 
     def preparation(self) -> Sequence[Any]:
-        train = self.data.train or sample.SOURCE
-        return [
-            train,
-            self.data.valid,
-            self.model.vocab_size,
-            self.data.seq_length,
-            self.data.extend_vocabulary,
-        ]
+        data, train = self.data, self.data.train or sample.SOURCE
+        return [train, data.valid, self.model.vocab_size, data.seq_length, data.extend_vocabulary]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         paragraphs = sample.paragraphs(sample.pages().lower())
@@ -39,13 +33,9 @@ class LstmLm(Task):
         words.capped(self.model.vocab_size).write(folder / "words.json")
 
     def inherit(self, folder: Path, files: Path) -> str:
-        words, fix = Dictionary.read(folder / "words.json"), "data.extend_vocabulary=true adds them"
         counts = Counter(token for tokens, _ in prose(files) for token in tokens)
-        extended = words.extended(counts)
-        if extended.size > self.model.vocab_size:
-            fix = f"data.extend_vocabulary=true and model.vocab_size={extended.size} add them"
-        words = (extended if self.data.extend_vocabulary else words).capped(self.model.vocab_size)
-        words.write(folder / "words.json")
+        extend, size = self.data.extend_vocabulary, self.model.vocab_size
+        words, fix = inherit_dictionary(folder / "words.json", counts, extend, size, "model.vocab_size")
         return unknown_note(counts, words.ids, "words", fix)
 
     def vocabularies(self, folder: Path) -> list[Vocabulary]:
@@ -82,9 +72,8 @@ class LstmLm(Task):
         from mgpu.models.language.network import stack
 
         model = self.model
-        output = embedding = Table(
-            "embedding", model.vocab_size, model.embedding_size, RandomNormal(0.0, 0.05)
-        )
+        embedding = Table("embedding", model.vocab_size, model.embedding_size, RandomNormal(0.0, 0.05))
+        output = embedding
         if not model.tie_embeddings:
             output = Table("output_projection", model.vocab_size, model.state_size, RandomNormal(0.0, 0.01))
         widths = [model.embedding_size, *[model.state_size] * (model.num_layers - 1)]

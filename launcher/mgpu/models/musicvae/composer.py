@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mgpu.engine.feed import noise_keys
 from mgpu.errors import InputError
-from mgpu.inference.outputs import new_file
+from mgpu.files import new_file
 from mgpu.inference.trained import Trained, Values, unfold
 from mgpu.layers.noise import at_site, at_time, draw
 from mgpu.model import PADDING, Generator

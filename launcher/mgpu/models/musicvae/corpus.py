@@ -19,6 +19,7 @@ from mgpu.errors import InputError
 from mgpu.limits import core_count
 from mgpu.models.musicvae.notes import Piece, TooLarge, read_midi, read_tfrecord
 from mgpu.models.musicvae.trios import BARS, windows
+from mgpu.units import counted
 
 _MIDI = (".mid", ".midi")
 _BYTES_PER_WORKER = 200_000
@@ -76,10 +77,6 @@ def _pieces(
         pool.shutdown(cancel_futures=True)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def store(source: Path, target: Path, most: int | None, spread: bool) -> str:
     """Streams the windows into one raw int16 file. Returns a line that says how much of the source is used.
 
@@ -99,4 +96,4 @@ def store(source: Path, target: Path, most: int | None, spread: bool) -> str:
             f"{source} holds no trio{skipped}. Give music with {BARS} bars of 4/4 at one tempo in which "
             "a melody (programs 0 to 31), a bass (32 to 39) and drums all play."
         )
-    return f"{_count(sum(counts), 'window')} from {_count(len(counts), 'piece')}{skipped}"
+    return f"{counted(sum(counts), 'window')} from {counted(len(counts), 'piece')}{skipped}"

@@ -22,20 +22,6 @@ class TooLarge(InputError):
     """A piece that is past a limit, though it may be sound."""
 
 
-# The fields bear NoteSequence's names. Times are in seconds, and qpm is quarter notes a minute.
-NOTE = np.dtype(
-    [
-        ("pitch", "i4"),
-        ("start_time", "f8"),
-        ("end_time", "f8"),
-        ("instrument", "i4"),
-        ("program", "i4"),
-        ("is_drum", "?"),
-    ]
-)
-TEMPO = np.dtype([("time", "f8"), ("qpm", "f8")])
-METRE = np.dtype([("time", "f8"), ("numerator", "i4"), ("denominator", "i4")])
-
 _SCHEMA = {
     "Note": {
         1: "int32 pitch",
@@ -57,6 +43,12 @@ _SCHEMA = {
 }
 """The part of NoteSequence that is used, by field number. A field that holds messages is repeated."""
 
+# Arrays have the same fields. Times are in seconds, and qpm is quarter notes a minute.
+NOTE, TEMPO, METRE = (
+    np.dtype([(name, kind) for kind, name in map(str.split, _SCHEMA[message].values())])
+    for message in ("Note", "Tempo", "Metre")
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -70,10 +62,8 @@ class Piece:
     def __post_init__(self) -> None:
         start, end, pitch = self.notes["start_time"], self.notes["end_time"], self.notes["pitch"]
         amounts = np.concatenate([start, end, self.tempos["time"], self.tempos["qpm"], self.metres["time"]])
-        if (
-            not ((amounts >= 0) & (amounts < 1e12)).all()
-            or ((end < start) | (pitch < 0) | (pitch > 127)).any()
-        ):
+        sane_amounts = ((amounts >= 0) & (amounts < 1e12)).all()
+        if not sane_amounts or ((end < start) | (pitch < 0) | (pitch > 127)).any():
             raise ValueError("a time, tempo or pitch is out of range")
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from mgpu.data.text import END, Dictionary, unknown_note
+from mgpu.data.text import END, Dictionary, inherit_dictionary, unknown_note
 from mgpu.errors import InputError
 from mgpu.model import Examples, Fields, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.nematus import bleu, corpus, sample, words
@@ -28,17 +28,9 @@ class Nematus(Task):
 
     def preparation(self) -> Sequence[Any]:
         data = self.data
-        return [
-            data.train,
-            data.valid,
-            data.dictionaries,
-            data.columns,
-            self.sizes,
-            data.maxlen,
-            data.subwords,
-            self.model.tie_encoder_decoder_embeddings,
-            data.extend_vocabulary,
-        ]
+        files = [data.train, data.valid, data.dictionaries, data.columns]
+        tied = self.model.tie_encoder_decoder_embeddings
+        return [*files, self.sizes, data.maxlen, data.subwords, tied, data.extend_vocabulary]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
         return sample.write(folder, self.data.maxlen)
@@ -54,9 +46,9 @@ class Nematus(Task):
         shared = self.model.tie_encoder_decoder_embeddings
         if not self.data.dictionaries:
             sides = [map(Subwords(folder).split, training.sentences(side)) for side in (0, 1)]
-            return (
-                [Dictionary.build(itertools.chain(*sides))] * 2 if shared else [*map(Dictionary.build, sides)]
-            )
+            if shared:
+                return [Dictionary.build(itertools.chain(*sides))] * 2
+            return [*map(Dictionary.build, sides)]
         source, target = map(words.given_dictionary, self.data.dictionaries)
         if shared and source != target:
             raise InputError(
@@ -78,18 +70,11 @@ class Nematus(Task):
             words.extend_subwords(folder, itertools.chain(text.sentences(0), text.sentences(1)))
         split = Subwords(folder).split
         counts = [Counter(token for line in text.sentences(side) for token in split(line)) for side in (0, 1)]
-        notes = []
+        notes, extend = [], self.data.extend_vocabulary
         for side, own, size in zip(SIDES, counts, self.sizes, strict=True):
-            dictionary, fix = (
-                Dictionary.read(folder / f"{side}.json"),
-                "data.extend_vocabulary=true adds them",
-            )
-            shared = self.model.tie_encoder_decoder_embeddings
-            extended = dictionary.extended(counts[0] + counts[1] if shared else own)
-            if size and extended.size > size:
-                fix = f"data.extend_vocabulary=true and model.{side}_vocab_size={extended.size} add them"
-            dictionary = (extended if self.data.extend_vocabulary else dictionary).capped(size)
-            dictionary.write(folder / f"{side}.json")
+            wanted = counts[0] + counts[1] if self.model.tie_encoder_decoder_embeddings else own
+            path, size_key = folder / f"{side}.json", f"model.{side}_vocab_size"
+            dictionary, fix = inherit_dictionary(path, wanted, extend, size, size_key)
             notes.append(unknown_note(own, dictionary.ids, f"{side} tokens", fix))
         return "; ".join(filter(None, notes))
 
@@ -116,9 +101,8 @@ class Nematus(Task):
         from mgpu.models.nematus.network import build
 
         sides = zip(SIDES, self.sizes, strict=True)
-        return build(
-            self.model, *(size or Dictionary.read(folder / f"{side}.json").size for side, size in sides)
-        )
+        sizes = [size or Dictionary.read(folder / f"{side}.json").size for side, size in sides]
+        return build(self.model, *sizes)
 
     def generator(self, folder: Path, trained: Any) -> Generator:
         from mgpu.models.nematus.translator import Translator

@@ -7,6 +7,7 @@ import numpy as np
 from mgpu.data import audio
 from mgpu.data.sources import Originals, Skipped, files_in
 from mgpu.errors import InputError
+from mgpu.units import counted
 
 
 def quantise(samples: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
@@ -52,4 +53,4 @@ def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bo
             f"{source} holds no readable audio of more than {least:,} samples at {rate:,} Hz{skipped}."
         )
     np.save(folder / f"{split}.lengths.npy", np.array(lengths, np.int64))
-    return f"{len(lengths):,} file{'s' * (len(lengths) > 1)}, {sum(lengths) / rate:,.0f} s{skipped}"
+    return f"{counted(len(lengths), 'file')}, {sum(lengths) / rate:,.0f} s{skipped}"

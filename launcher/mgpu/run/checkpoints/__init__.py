@@ -12,17 +12,3 @@ from mgpu.run.checkpoints.format import (
     tensor_path,
     verify,
 )
-
-__all__ = [
-    "CARRIED",
-    "CHECKPOINTED",
-    "FORMAT",
-    "WEIGHTS",
-    "Checkpoints",
-    "Progress",
-    "Sums",
-    "identity",
-    "read_progress",
-    "tensor_path",
-    "verify",
-]
