@@ -67,9 +67,8 @@ def _groups(controller: str) -> Iterator[Path]:
 
 def _memory_limits() -> Iterator[_MemoryLimit]:
     for group in _groups("memory"):
-        stat = {
-            name: int(value) for name, value in re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat"))
-        }
+        entries = re.findall(r"(?m)^(\w+) (\d+)$", _read(group / "memory.stat"))
+        stat = {name: int(value) for name, value in entries}
         if limits := _numbers(group / "memory.limit_in_bytes"):
             # Version 1 also tells of the limits above a container's mount.
             limits.append(stat.get("hierarchical_memory_limit", limits[0]))

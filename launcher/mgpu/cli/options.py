@@ -17,11 +17,11 @@ from mgpu.worker.job import Device
 
 
 def layout_overrides(text: str) -> list[str]:
-    known, pins = PLACEMENT, {}
+    pins = {}
     for entry in filter(str.strip, text.split(",")):
         key, _, value = map(str.strip, entry.partition("="))
-        if key not in known:
-            raise InputError(f"--layout has no key {key}. {near_miss(key, known)}")
+        if key not in PLACEMENT:
+            raise InputError(f"--layout has no key {key}. {near_miss(key, PLACEMENT)}")
         if key in pins or not value.isdecimal() or int(value) < 1:
             raise InputError(f"--layout needs {key} once, as a whole number from 1: for example {key}=2.")
         pins[key] = int(value)
@@ -86,7 +86,7 @@ class Options:
         return pool.assemble(
             named or tasks.entries() or allocated,
             tasks=bool(tasks.entries()),
-            gpus=True if self.gpus else False if self.cpus else None,
+            gpus=bool(self.gpus) if self.gpus or self.cpus else None,
             total=self.gpus or self.cpus or self.processes,
             cap=self.cap,
         )

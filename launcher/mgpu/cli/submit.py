@@ -42,7 +42,7 @@ class Submission(Options):
                 f"{'--gpus' if self.gpus else '--cpus'} {total} counts the ranks on all {self.nodes} nodes "
                 f"together. Give a multiple of {self.nodes}."
             )
-        return total and total // self.nodes
+        return total // self.nodes if total else None
 
     def _directives(self, name: str, resumes: bool) -> list[batch.Directive]:
         """GPUs are asked for by node, so that NCCL can reach them all. Of two options, the last wins."""
@@ -50,7 +50,7 @@ class Submission(Options):
             "--job-name": "".join(c if c.isprintable() else "_" for c in name),
             "--nodes": self.nodes,
             "--ntasks-per-node": self._each_node(),
-            "--gpus-per-node": self.gpus and self._each_node(),
+            "--gpus-per-node": self._each_node() if self.gpus else None,
             "--time": self.time,
             "--partition": self.partition,
             "--account": self.account,
@@ -63,7 +63,7 @@ class Submission(Options):
 
     def _command(self, program: list[str] | None) -> list[list[str]]:
         """The ranks are counted as the job starts, since a requeued job may get another number of nodes."""
-        ranks = self._each_node() and batch.Code(f"$((SLURM_JOB_NUM_NODES * {self._each_node()}))")
+        ranks = batch.Code(f"$((SLURM_JOB_NUM_NODES * {each}))") if (each := self._each_node()) else None
         given = [
             ("--gpus" if self.gpus else "--cpus", ranks),
             ("--memory", self.memory),
@@ -71,12 +71,10 @@ class Submission(Options):
             *(("--set", override) for override in self.overrides),
             ("--steps", self.steps),
             ("--out", self.out),
-            ("--transport", self.transport != "auto" and self.transport),
+            ("--transport", None if self.transport == "auto" else self.transport),
             ("--min-devices", self.min_devices),
         ]
-        options = [
-            [option, value if isinstance(value, str) else str(value)] for option, value in given if value
-        ]
+        options = [[option, x if isinstance(x, str) else str(x)] for option, x in given if x]
         return [[*PYTHON, "mgpu", "launch"], *options, ["--", *(program or [self.recipe])]]
 
     def submit(self, dry_run: bool) -> None:
@@ -85,7 +83,8 @@ class Submission(Options):
         if not program:  # A mistake should show now, not after hours in the queue.
             self.resolve(folder)
         given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
-        wanted = resources.defaults(self.gpus and ranks, self.cpus and ranks, self.cap, given)
+        gpus, cpus = (ranks, None) if self.gpus else (None, ranks)
+        wanted = resources.defaults(gpus, cpus, self.cap, given)
         run = folder.path
         directives = self._directives(run.name, resumes=not program)
 
@@ -106,10 +105,8 @@ def _queued(
     job_script: Callable[[list[batch.Directive]], str], wanted: list[batch.Directive]
 ) -> tuple[str, str]:
     """The job's id and script. A cluster may have smaller nodes than `wanted`, or not count memory."""
-    choices = [
-        list(kept) for count in range(len(wanted), -1, -1) for kept in itertools.combinations(wanted, count)
-    ]
-    for asked in choices:
+    counts = range(len(wanted), -1, -1)
+    for asked in (list(kept) for count in counts for kept in itertools.combinations(wanted, count)):
         try:
             answer = slurm.ask("sbatch", "--parsable", text=job_script(asked))
             break

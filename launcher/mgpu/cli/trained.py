@@ -106,9 +106,8 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["InferenceSession"]:
         yield InferenceSession(saved)
     except tf.errors.ResourceExhaustedError:
         on_host = "Use the host's memory with CUDA_VISIBLE_DEVICES set to nothing"
-        raise MgpuError(
-            f"The device ran out of memory. {on_host if device.gpu else 'Ask for less'}."
-        ) from None
+        advice = on_host if device.gpu else "Ask for less"
+        raise MgpuError(f"The device ran out of memory. {advice}.") from None
 
 
 def _as_valid(data: DataSettings, files: Any) -> Any:

@@ -54,7 +54,8 @@ class View:
                 self._last = event["last"]
             case "validation":
                 scores = (f"{key[6:]} {x:.4f}" for key, x in event.items() if key.startswith("valid_"))
-                say(f"step {event['step']}  validation {'  '.join(scores)}{'  best' * event['best']}")
+                best = "  best" if event["best"] else ""
+                say(f"step {event['step']}  validation {'  '.join(scores)}{best}")
             case "note":
                 say(event["text"], "yellow")
             case "sample":
@@ -77,12 +78,12 @@ class View:
     def _table(self) -> Table:
         table = Table("device", "memory", "", "busy", box=None, pad_edge=False, header_style="dim")
         several = any(device.route for device in self._devices)
-        for rank, (device, peak) in enumerate(
-            zip(self._devices, self._recent[-1]["peak_bytes"], strict=True)
-        ):
+        for rank, device in enumerate(self._devices):
+            peak = self._recent[-1]["peak_bytes"][rank]
+            name = f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}"
             busy = sum(event["busy"][rank] for event in self._recent) / len(self._recent)
             table.add_row(
-                f"{device.host} " * several + (f"GPU {device.gpu[:12]}" if device.gpu else f"CPU {rank}"),
+                f"{device.host} {name}" if several else name,
                 ProgressBar(device.memory, peak, width=20),
                 f"{size(peak)} of {size(device.memory)}",
                 f"{busy:.0%}",

@@ -32,7 +32,7 @@ def _directive(option: str, value: str | None) -> str:
         )
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):  # sbatch has its own rules, and expands nothing.
         value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
-    return f"#SBATCH {option}{'=' * option.startswith('--')}{value}"
+    return f"#SBATCH {option}{'=' if option.startswith('--') else ''}{value}"
 
 
 def _word(text: str) -> str:

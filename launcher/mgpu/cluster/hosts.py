@@ -43,7 +43,7 @@ def _entry(text: str, where: str) -> Entry:
     numbers = {"count": int(host["count"][:9])} if host["count"] else {}
     for word in words:
         pair = _WORD.fullmatch(word)
-        key = pair and _KEYS.get((pair["key"] or "slots").lower().replace("-", "_"))
+        key = _KEYS.get((pair["key"] or "slots").lower().replace("-", "_")) if pair else None
         if not (pair and key) or key in numbers:
             raise InputError(f"{where}: {word!r} does not belong after {first}. {_FORMS}")
         numbers[key] = int(pair["value"])

@@ -32,13 +32,10 @@ def _active_ports() -> list[_Port]:
     ports = []
     for folder in sorted(_ADAPTERS.glob("*/ports/*")):
         with contextlib.suppress(OSError):  # The kernel refuses to read a rate that it does not know.
-            state, rate, layer = (
-                (folder / name).read_text().split() for name in ("state", "rate", "link_layer")
-            )
+            state, rate = (folder / "state").read_text().split(), (folder / "rate").read_text().split()
             if state[-1] == "ACTIVE":
-                ports.append(
-                    _Port(folder.parents[1].name, folder.name, round(1000 * float(rate[0])), layer[0])
-                )
+                layer, megabits = (folder / "link_layer").read_text().split()[0], round(1000 * float(rate[0]))
+                ports.append(_Port(folder.parents[1].name, folder.name, megabits, layer))
     return ports
 
 

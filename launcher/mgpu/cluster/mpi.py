@@ -91,7 +91,8 @@ def mpirun(ranks: int | list[Device], *command: str) -> list[str]:
     away = [] if isinstance(ranks, int) or not any(device.route for device in ranks) else ranks
     if _kind(program()) != "hydra":
         options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-        options += ["--leave-session-attached", "--map-by", "slot", "--host", _counts(away)] if away else []
+        if away:
+            options += ["--leave-session-attached", "--map-by", "slot", "--host", _counts(away)]
     elif away:
         script = cache_path("agents", _agent())  # Hydra takes one word for it.
         write_whole(script, f'#!/bin/sh\nexec {shlex.join(_agent())} "$@"\n')

@@ -31,8 +31,8 @@ def interfaces() -> list[Interface]:
     found, states = [], psutil.net_if_stats()
     for name, entries in psutil.net_if_addrs().items():
         state = states.get(name)
-        for entry in entries if state and state.isup else ():
-            if entry.family == socket.AF_INET and state:
+        for entry in entries:
+            if state and state.isup and entry.family == socket.AF_INET:
                 own = ipaddress.IPv4Interface(f"{entry.address}/{entry.netmask}")
                 if not (own.is_loopback or own.is_link_local):
                     found.append(Interface(name, entry.address, str(own.network), max(state.speed, 0)))

@@ -74,7 +74,7 @@ def _share(hosts: list[_Host], total: int | None, on_gpus: bool) -> None:
     room = [min(host.entry.slots or MOST_RANKS, len(host.gpus) if on_gpus else MOST_RANKS) for host in hosts]
     if sum(room) < total:
         listing = ", ".join(f"{host.entry.name}:{own}" for host, own in zip(hosts, room, strict=True))
-        hint = f", or rehearse on the CPU with --cpus {total}" * on_gpus
+        hint = f", or rehearse on the CPU with --cpus {total}" if on_gpus else ""
         raise InputError(
             f"{total} ranks are more than the {sum(room)} {'GPUs' if on_gpus else 'slots'} found "
             f"({listing}). Ask for fewer, or add a host{hint}."
@@ -130,7 +130,8 @@ def _connect(hosts: list[_Host], found: list[Device]) -> tuple[int, str]:
             chosen[host.name].name, [i.name for i in control], host.facts.fabric.megabits > 0
         )
         for device in found:
-            device.environment |= settings if device.host == host.name else {}
+            if device.host == host.name:
+                device.environment |= settings
     names = "/".join(dict.fromkeys(interface.name for interface in chosen.values()))
     return min(interface.megabits for interface in chosen.values()), names
 
@@ -145,7 +146,7 @@ def assemble(
         devices.take_gpus(total or 1)  # It knows why there are too few.
     _share(hosts, total, on_gpus)
     hosts, found = [host for host in hosts if host.ranks], []
-    used = [gpu for host in hosts for gpu, _ in list(host.gpus.values())[: host.ranks * on_gpus]]
+    used = [gpu for host in hosts for gpu, _ in list(host.gpus.values())[: host.ranks]] if on_gpus else []
     devices.refuse_slices(used)
     for host in hosts:
         own = _devices(host, on_gpus, cap)

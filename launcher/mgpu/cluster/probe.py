@@ -89,7 +89,7 @@ def _result(host: str, route: str, output: str) -> Any:
             return InputError(f"On {host}: {event['message']}")
         if event["kind"] == "lost":
             login = f" `ssh {route.removeprefix('ssh://')} true` must work without any question."
-            advice = f"It needs mgpu in {sys.executable}.{login * route.startswith('ssh://')}"
+            advice = f"It needs mgpu in {sys.executable}.{login if route.startswith('ssh://') else ''}"
             return InputError(f"Cannot start mgpu on {host}: {event['reason'].rstrip('.')}. {advice}")
     return InputError(f"The check of {host} failed:\n{output.strip()[-2000:]}")
 

@@ -41,10 +41,7 @@ def _confine(pid: int) -> bool:
             if port.status == psutil.CONN_LISTEN and port.laddr and port.laddr[0] in ("0.0.0.0", "::"):
                 with open(os.pidfd_open(pid)) as handle:
                     copy = _LIBC.syscall(_SYS_PIDFD_GETFD, handle.fileno(), port.fd, 0)
-                if copy < 0 and ctypes.get_errno() in (
-                    errno.EPERM,
-                    errno.ENOSYS,
-                ):  # As under Docker's profile.
+                if copy < 0 and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS):  # Docker forbids the call.
                     announce("note", text=_EXPOSED)
                 with socket.socket(fileno=copy) as listener:
                     if not listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):

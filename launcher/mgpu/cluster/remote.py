@@ -62,10 +62,8 @@ def _connection(route: str, patience: float) -> Iterator[tuple[IO[bytes], IO[byt
             link.sendall(os.environ[TASK_KEY].encode())
             yield link.makefile("wb"), link.makefile("rb")
     else:
-        pipe = subprocess.PIPE
-        starter = subprocess.Popen(
-            _starter(route, patience), stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT
-        )
+        command, pipe = _starter(route, patience), subprocess.PIPE
+        starter = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT)
         assert starter.stdin and starter.stdout
         yield starter.stdin, starter.stdout
 

@@ -46,10 +46,8 @@ def defaults(
         each = (cap or _MEMORY_PER_CPU_RANK) + RANK_OVERHEAD
         cores, memory = None, ("--mem", _megabytes(cpus * each + _LAUNCHER_MEMORY))
     elif by_gres or asked & _GPU_OPTIONS:  # Only Slurm knows how many GPUs that makes.
-        cores, memory = (
-            ("--cpus-per-gpu", str(_CORES_PER_GPU)),
-            ("--mem-per-gpu", _megabytes(_MEMORY_PER_GPU)),
-        )
+        cores = "--cpus-per-gpu", str(_CORES_PER_GPU)
+        memory = "--mem-per-gpu", _megabytes(_MEMORY_PER_GPU)
     else:
         memory = "--mem", _megabytes(max(_MEMORY_PER_GPU, (cap or 0) + RANK_OVERHEAD + _LAUNCHER_MEMORY))
     wanted = [(cores, _CORE_OPTIONS), (memory, _MEMORY_OPTIONS)]

@@ -55,7 +55,8 @@ class Watchdog:
         quiet = {rank: self._now - heard for rank, heard in enumerate(self._heard)}
         # Joining ranks are silent for as long as another keeps them waiting.
         suspects = {rank: x for rank, x in quiet.items() if states.get(rank) != "joining"}
-        if not own and len(states) == len(quiet) and self._now - self._worked > limit:
+        all_waiting = not own and len(states) == len(quiet)
+        if all_waiting and self._now - self._worked > limit:
             suspects = quiet
         if max(suspects.values(), default=0) > limit:
             silent = [rank for rank, seconds in suspects.items() if seconds > limit / 2]
@@ -65,11 +66,7 @@ class Watchdog:
             return self._lost(blocked, f"did nothing for {limit:g} s", tries=1)
         if own and self._now - self._moved > (longest := self._limit * _BUSY):
             return self._lost(own, f"got no further in {longest:g} s", tries=1)
-        if (
-            len(states) == len(quiet)
-            and not own
-            and self._now - self._worked > (longest := self._limit * _SLOW)
-        ):
+        if all_waiting and self._now - self._worked > (longest := self._limit * _SLOW):
             return Lost(
                 f"All ranks waited for each other for {longest:g} s, so a link between them is dead. "
                 f"{self._advice(min(self.heartbeats))}",
@@ -78,14 +75,10 @@ class Watchdog:
         return None
 
     def _lost(self, ranks: list[int], symptom: str, tries: int) -> Lost:
-        who = f"Ranks {', '.join(map(str, ranks))} are" if ranks[1:] else f"Rank {ranks[0]} is"
-        message = f"{who} frozen, and {symptom}. {self._advice(ranks[0])}"
-        return Lost(message, ranks, tries)
+        who = f"Ranks {', '.join(map(str, ranks))} are" if len(ranks) > 1 else f"Rank {ranks[0]} is"
+        return Lost(f"{who} frozen, and {symptom}. {self._advice(ranks[0])}", ranks, tries)
 
     def _advice(self, rank: int) -> str:
-        stack = (
-            f"\nRank {rank} was last seen in\n{self.heartbeats[rank]['stack']}"
-            if rank in self.heartbeats
-            else ""
-        )
+        latest = self.heartbeats.get(rank)
+        stack = f"\nRank {rank} was last seen in\n{latest['stack']}" if latest else ""
         return f"To wait longer, raise {_VARIABLE} from {self._limit:g}.{stack}"

@@ -44,10 +44,8 @@ class NcclChannel:
         self._stream, self._other = stream, 1 - group.rank
 
     def reduce_scatter(self, whole: tf.Tensor, part: tf.Tensor) -> None:
-        count = _bytes(part) // tf.float32.size
-        _call(
-            nccl.reduce_scatter, address(whole), address(part), count, _FLOAT, _SUM, self._comm, self._stream
-        )
+        source, target, count = address(whole), address(part), _bytes(part) // tf.float32.size
+        _call(nccl.reduce_scatter, source, target, count, _FLOAT, _SUM, self._comm, self._stream)
 
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None:
         _call(nccl.all_gather, address(part), address(whole), _bytes(part), _BYTE, self._comm, self._stream)

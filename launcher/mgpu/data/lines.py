@@ -99,5 +99,5 @@ def prose(path: Path) -> Iterator[tuple[list[str], bool]]:
         *tokens, last = rest.split() or [""]
         if len(last) > LONGEST:
             raise InputError(f"{path}, line {number} has a word of over {LONGEST:,} characters.")
-        rest = last + " " * rest[-1:].isspace()  # The next passage may continue this word.
+        rest = f"{last} " if rest[-1:].isspace() else last  # The next passage may continue this word.
         yield tokens, False

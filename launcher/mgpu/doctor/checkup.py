@@ -56,7 +56,7 @@ def _ask(*command: str) -> tuple[bool, str]:
 def built_capabilities() -> list[float]:
     """Those that TensorFlow has kernels for. Its wheel names them in a header, and not in its build info."""
     header = _file("tensorflow", "include/third_party/gpus/cuda/cuda_config.h")
-    listed = header and re.search(r"TF_CUDA_COMPUTE_CAPABILITIES (.*)", header.read_text())
+    listed = re.search(r"TF_CUDA_COMPUTE_CAPABILITIES (.*)", header.read_text()) if header else None
     return sorted(int(number) / 10 for number in re.findall(r"\d+", listed[1])) if listed else []
 
 

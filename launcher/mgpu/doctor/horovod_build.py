@@ -71,7 +71,8 @@ def _environment(nccl: Path | None, scratch: Path) -> dict[str, str]:
 def install(tell: Callable[[str], None]) -> None:
     nccl = _nccl_folder()
     # The wheel's run path points into this environment, so it is cached for this environment alone.
-    target = (sys.prefix, sys.version, version("tensorflow"), nccl and (nccl, _CUDA.resolve(), _CAPABILITIES))
+    cuda = (nccl, _CUDA.resolve(), _CAPABILITIES) if nccl else None
+    target = (sys.prefix, sys.version, version("tensorflow"), cuda)
     wheels = cache_path("horovod", _RELEASE, _PATCHES, *target, *_site_mpi())
     log = wheels.with_suffix(".log")
 
@@ -94,13 +95,9 @@ def install(tell: Callable[[str], None]) -> None:
             source = next((scratch / "source").iterdir())
             for name, old, new in _PATCHES:
                 (source / name).write_text((source / name).read_text().replace(old, new, 1))
-            run(
-                *_PIP, "wheel", *plain, "--wheel-dir", wheels, source, environment=_environment(nccl, scratch)
-            )
+            environment = _environment(nccl, scratch)
+            run(*_PIP, "wheel", *plain, "--wheel-dir", wheels, source, environment=environment)
     run(*_PIP, "install", "--no-deps", "--force-reinstall", next(wheels.glob("*.whl")))
-    run(
-        sys.executable,
-        "-c",
-        f"import horovod.tensorflow as h; assert h.mpi_built() and bool(h.nccl_built()) is {bool(nccl)}",
-    )
+    check = f"import horovod.tensorflow as h; assert h.mpi_built() and bool(h.nccl_built()) is {bool(nccl)}"
+    run(sys.executable, "-c", check)
     tell("Horovod is installed, and imports.")

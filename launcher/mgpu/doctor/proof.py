@@ -37,12 +37,8 @@ _NCCL_HINT = (
 
 def _transfers(found: list[Device], transport: str, log: Path, results: Console) -> None:
     hint = f"The log is {log}. {_NCCL_HINT if found[0].gpu else ''}".strip()
-    arguments = [
-        "-m",
-        "mgpu.doctor.selftest",
-        transport,
-        json.dumps([device.model_dump(mode="json") for device in found]),
-    ]
+    described = json.dumps([device.model_dump(mode="json") for device in found])
+    arguments = ["-m", "mgpu.doctor.selftest", transport, described]
     try:
         ended = local_mpirun.run(len(found), bool(found[0].gpu), arguments, _TRANSFER_SECONDS)
     except subprocess.TimeoutExpired as error:
@@ -93,9 +89,8 @@ def _training(flag: str, count: int, transport: str, folder: Path, results: Cons
     layout, batch = f"data={count // stages},stages={stages},vocab={count // stages}", max(32, 4 * count)
     # A single GPU has only the CPU to be compared with.
     expected = _losses(folder / "one", batch, f"{flag if count > 1 else '--cpus'}=1")
-    found = _losses(
-        folder / "all", batch, f"{flag}={count}", f"--layout={layout}", f"--transport={transport}"
-    )
+    options = f"{flag}={count}", f"--layout={layout}", f"--transport={transport}"
+    found = _losses(folder / "all", batch, *options)
     difference = compare(found, expected)
     results.print(
         f"  {layout}: loss {found[0]:.4f} to {found[-1]:.4f} in {_STEPS} steps, "

@@ -22,9 +22,8 @@ def sampled_batches(examples: Examples, batch_size: int, count: int) -> Iterator
     batch_size = min(batch_size, len(examples.lengths))
     steps = steps_per_epoch(examples, batch_size)
     stride = 1 if examples.order == "shuffled" else ceil_div(steps, count)
-    return itertools.islice(
-        training_batches(examples, batch_size, 0, 0), 0, min(steps, stride * count), stride
-    )
+    batches = training_batches(examples, batch_size, 0, 0)
+    return itertools.islice(batches, 0, min(steps, stride * count), stride)
 
 
 def padded_lengths(examples: Examples, batch_size: int) -> tuple[Lengths, ...]:
@@ -32,9 +31,8 @@ def padded_lengths(examples: Examples, batch_size: int) -> tuple[Lengths, ...]:
     if examples.order == "streams":
         return (longest(examples),)
     batches = sampled_batches(examples, batch_size, _SAMPLED_BATCHES)
-    found, counts = np.unique(
-        [examples.lengths[batch].max(axis=0) for batch in batches], return_counts=True, axis=0
-    )
+    widest = [examples.lengths[batch].max(axis=0) for batch in batches]
+    found, counts = np.unique(widest, return_counts=True, axis=0)
     order = np.argsort(found.sum(axis=1), kind="stable")
     return _least_padding(np.array([*found[order], longest(examples)]), np.append(counts[order], 0))
 

@@ -30,7 +30,9 @@ class Carry:
 
     def dump(self, kind: str) -> Iterator[tuple[str, int, np.ndarray]]:
         for rows, states in zip(self._rows, self.states.values(), strict=False):
-            for block, tensors in states.items() if len(rows) else ():
+            if not len(rows):
+                continue
+            for block, tensors in states.items():
                 for index, x in enumerate(tensors):
                     values = tf.cast(x, tf.float32).numpy()[: len(rows)]
                     yield f"{block}/{index}", rows[0] * values[0].size, values.ravel()

@@ -139,9 +139,8 @@ class Saver:
                 self._world.share(None)
                 raise errors[0]
             if self._world.rank == 0:
-                self._commit = self._thread.submit(
-                    _commit, save, [sums for sums, _ in results], self.committed
-                )
+                shares = [sums for sums, _ in results]
+                self._commit = self._thread.submit(_commit, save, shares, self.committed)
 
     def finish(self) -> None:
         """All ranks call this together. Returns when the last save is complete."""

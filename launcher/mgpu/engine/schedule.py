@@ -111,6 +111,4 @@ def _joined(program: list[Instruction]) -> list[Instruction]:
 
 
 def forward_only(program: list[Instruction]) -> list[Instruction]:
-    return [
-        instruction for instruction in program if instruction.action == "forward" or instruction.towards > 0
-    ]
+    return [step for step in program if step.action == "forward" or step.towards > 0]

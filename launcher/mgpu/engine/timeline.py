@@ -29,17 +29,15 @@ class Timeline:
         clock, spans = self._world.clock, list[Any]()
         due = self._count.bit_count() == 1 or number == last
         profiling = self._profile and self._count <= _PROFILED_STEPS
-        clock.spans, before, start = (
-            spans if due or profiling else None,
-            clock.waits.copy(),
-            time.perf_counter(),
-        )
+        clock.spans = spans if due or profiling else None
+        before, start = clock.waits.copy(), time.perf_counter()
         yield
         clock.spans, waits = None, clock.waits - before
         if self._count == 2:  # The first step compiles.
             self._seconds.clear()
         self._seconds.update({"compute": time.perf_counter() - start - waits.total(), **waits})
-        self._profiled += spans * profiling
+        if profiling:
+            self._profiled += spans
         if due:
             self._write(TIMELINE, number, spans)
         if due and profiling:
@@ -56,9 +54,8 @@ class Timeline:
         for rank, (own, _) in enumerate(ranks):
             events.append(Label(pid=rank, args={"name": f"rank {rank}"}))
             for kind, label, start, length in sorted(own, key=lambda span: span[2]):
-                events.append(
-                    Span(name=label, cat=kind, pid=rank, ts=1e6 * (start - first), dur=1e6 * length)
-                )
+                since = start - first
+                events.append(Span(name=label, cat=kind, pid=rank, ts=1e6 * since, dur=1e6 * length))
         trace = Trace(traceEvents=events, step=number, seconds=[dict(seconds) for _, seconds in ranks])
         with writing(self._run):
             write_whole(self._run / name, trace.model_dump_json())

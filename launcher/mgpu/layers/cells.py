@@ -66,9 +66,8 @@ class Lstm(Recurrent):
         context = {}
         if steady is not None:
             context["bias"] = wide(times(steady, self.steady_kernel.value)) + self.bias.value
-        outputs, state = recur(
-            self, [x], state or self.initial_state(keras.ops.shape(x)[1]), context, reverse
-        )
+        state = state or self.initial_state(keras.ops.shape(x)[1])
+        outputs, state = recur(self, [x], state, context, reverse)
         return outputs[0], state
 
 

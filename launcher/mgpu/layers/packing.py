@@ -26,13 +26,15 @@ class Packing:
             joins = x.shape.rank == rank and x.shape[-1] is not None
             groups.setdefault((x.dtype, *x.shape[:-1]) if joins else index, []).append(index)
         self._groups = list(groups.values())
-        self._widths = [[like[index].shape[-1] for index in group if group[1:]] for group in self._groups]
+        self._widths = [
+            [like[index].shape[-1] for index in group if len(group) > 1] for group in self._groups
+        ]
         self.specs = [tf.TensorSpec(x.shape, x.dtype) for x in self.pack(like)]
         """Of the packed tensors."""
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return [
-            tf.concat([tensors[i] for i in group], -1) if group[1:] else tensors[group[0]]
+            tf.concat([tensors[i] for i in group], -1) if len(group) > 1 else tensors[group[0]]
             for group in self._groups
         ]
 

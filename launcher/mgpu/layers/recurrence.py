@@ -165,7 +165,7 @@ class _Loop:
             state, outputs, kept = carry
             taps, time = Taps(self.transposed, self.join), self._time(first + i)
             values, following = self._step(taps, self._read(self.inputs, time), state, self.constants)
-            outputs = outputs and self._store(outputs, time, values)
+            outputs = self._store(outputs, time, values) if outputs else []
             if keep:
                 values = [*state, *taps.results]
                 kept = self._store(kept, i, self.kept_packing.pack([values[j] for j in self.places]))
@@ -193,9 +193,8 @@ class _Loop:
             following, outputs, _ = self._run(*self._bounds(span), state, outputs, keep=False)
             return following, outputs, write_all(starts, span, state)
 
-        state, outputs, starts = repeat(
-            self.spans, body, (self.state, outputs, new_arrays(self.state, self.spans))
-        )
+        starts = new_arrays(self.state, self.spans)
+        state, outputs, starts = repeat(self.spans, body, (self.state, outputs, starts))
         self.starts = stack_all(starts)
         return [*stack_all(outputs), *state]
 
@@ -216,9 +215,8 @@ class _Loop:
             factors = self._store(factors, step, packed)
             return (d_state, self._store(d_inputs, time, d_input), sums), factors
 
-        carry, factors = repeat(
-            count, body, (carry, new_arrays(self.factor_packing.specs, self.span)), self.span
-        )
+        factors = new_arrays(self.factor_packing.specs, self.span)
+        carry, factors = repeat(count, body, (carry, factors), self.span)
         factors = self.factor_packing.unpack(stack_all(factors))
         pairs = zip(self.multiplied, factors[::2], factors[1::2], strict=True)
         return carry, [_matrix_gradient(self.constants[index], x, dy) for index, x, dy in pairs]
@@ -249,9 +247,8 @@ class _Loop:
 
         d_state, d_inputs, sums = carry
         d_constants: list[Tensors] = [[] for _ in self.constants]
-        for index, part in zip(
-            self.summed + self.multiplied, self.sum_packing.unpack(sums) + matrices, strict=True
-        ):
+        totals = self.sum_packing.unpack(sums) + matrices
+        for index, part in zip(self.summed + self.multiplied, totals, strict=True):
             d_constants[index].append(tf.cast(part, self.constants[index].dtype))
         stacked = iter(stack_all(d_inputs))
         return [

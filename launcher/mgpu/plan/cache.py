@@ -74,9 +74,8 @@ def surveyed(
     sections = recipe.sections()
     # The same name can mean another module in another environment, or under another search path.
     task = sys.modules[type(recipe.task()).__module__]
-    search_path = [
-        os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
-    ]
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    search_path = [os.path.abspath(entry) for entry in entries if entry]
     origin = sys.prefix, _PACKAGE, task.__file__, search_path
     path = cache_path("profiles", origin, sections["model"], sections["data"], data.digest, precision, fuse)
     survey = read(path, Survey)

@@ -35,10 +35,9 @@ def _link(problem: Problem, groups: Iterable[tuple[int, ...]], collective: bool 
                 # CPU ranks exchange with every peer. NCCL's ring leaves each host once.
                 shares = own * (size - own) if problem.cores else size - 1
                 leaving[host] += shares / size if collective else 1
-    most = max(leaving)
-    return (
-        LinkCost(_LATENCY_SECONDS, most * 1e-9 / (_ATTAINED * problem.network_gbps)) if most else LinkCost()
-    )
+    if not any(leaving):
+        return LinkCost()
+    return LinkCost(_LATENCY_SECONDS, max(leaving) * 1e-9 / (_ATTAINED * problem.network_gbps))
 
 
 def between_shards(problem: Problem, layout: Layout) -> LinkCost:

@@ -55,9 +55,8 @@ def advice(best: Estimate, its_gain: float, ranking: Ranking, batch_key: str) ->
         return []
     if problem.cores and problem.cores < problem.devices:  # A rehearsal, whose ranks take turns.
         return []
-    notes = [
-        f"At {problem.batch_size / problem.devices:.3g} examples a device, latency and fixed costs rule."
-    ]
+    each = problem.batch_size / problem.devices
+    notes = [f"At {each:.3g} examples a device, latency and fixed costs rule."]
     if larger := _larger_batch(best, its_gain, ranking, batch_key):
         notes.append(larger)
     fewer = ranking(replace(problem, pins=Parallel(), devices=problem.devices // 2))[0]

@@ -129,7 +129,7 @@ def _check_validation(recipe: Recipe) -> None:
     train, metrics = recipe.train, recipe.task().metrics
     if train.valid_script and not metrics:
         raise InputError(f"train.valid_script: {recipe.model.name} writes no text for a script to score.")
-    known = ["loss", *metrics, *["script"] * bool(train.valid_script)]
+    known = ["loss", *metrics, "script"] if train.valid_script else ["loss", *metrics]
     if train.criterion not in known:
         raise InputError(
             f"train.validate_by: this recipe has no {train.criterion}. {near_miss(train.criterion, known)}"
@@ -141,9 +141,7 @@ def _named(section: dict[str, Any]) -> ModelSettings:
     name, folder = section.get("name"), section.get("import_from")
     if not isinstance(name, str):
         raise InputError(f"The recipe needs model.name. Choose from: {', '.join(BUNDLED)}.")
-    if (
-        name in BUNDLED
-    ):  # No folder is searched then, so that opening someone's run imports nothing of theirs.
+    if name in BUNDLED:  # No folder is searched then, so opening someone's run imports nothing of theirs.
         return ModelSettings(name=name)
     if ":" not in name:
         raise InputError(f"Unknown model.name {name}. {near_miss(name, BUNDLED)}")

@@ -69,6 +69,7 @@ Fraction = Annotated[Amount, Field(lt=1)]
 
 Precision = Literal["float32", "bfloat16", "float16"]
 Recompute = Literal["none", "time", "block"]
+Schedule = Literal["constant", "exponential", "staircase", "inverse_sqrt", "cosine", "plateau"]
 Xla = Literal["none", "kernels", "blocks"]
 
 
@@ -121,9 +122,7 @@ class Train(Settings):
     """The peak rate."""
     warmup_steps: Natural = 0
     """Steps over which the rate rises linearly to its peak."""
-    schedule: Literal["constant", "exponential", "staircase", "inverse_sqrt", "cosine", "plateau"] = (
-        "constant"
-    )
+    schedule: Schedule = "constant"
     """How the rate falls after the warm-up."""
     decay_steps: Count = 100_000
     """`cosine` ends after this many steps. `exponential` falls over them, and `staircase` after them."""

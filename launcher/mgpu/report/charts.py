@@ -21,9 +21,8 @@ class Bar(NamedTuple):
 
 
 def _svg(title: str, height: float, parts: Sequence[str]) -> str:
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    )
+    attributes = f'viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="{escape(title)}"'
+    return f"<svg {attributes}>{''.join(parts)}</svg>"
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
@@ -57,14 +56,10 @@ def lines(title: str, series: dict[str, tuple[np.ndarray, np.ndarray]], floor: f
         return np.interp(value, up[[0, -1]], [bottom, top])
 
     for value, place in zip(up, y(up), strict=True):
-        parts += [
-            f'<path class="grid" d="M{_LEFT} {place:.1f}h{_PLOT}"/>',
-            _text(_LEFT - 8, place + 4, f"{value:,.6g}", "end"),
-        ]
-    parts += [
-        _text(place, bottom + 18, f"{step:,.0f}", "middle")
-        for step, place in zip(across, x(across), strict=True)
-    ]
+        parts.append(f'<path class="grid" d="M{_LEFT} {place:.1f}h{_PLOT}"/>')
+        parts.append(_text(_LEFT - 8, place + 4, f"{value:,.6g}", "end"))
+    for step, place in zip(across, x(across), strict=True):
+        parts.append(_text(place, bottom + 18, f"{step:,.0f}", "middle"))
     parts.append(_text(_WIDTH - _RIGHT + 40, bottom + 18, "step"))
     for name, (steps, values) in series.items():
         points = [f"{a:.1f},{b:.1f}" for a, b in zip(x(steps), y(values), strict=True)]

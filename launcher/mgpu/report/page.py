@@ -54,11 +54,8 @@ def _memory(record: Record) -> str:
         for label, kind, count in zip((f"rank {rank}", ""), ("predicted", "measured"), both, strict=True):
             rows.append((label, [Bar(0, count, kind, kind)], size(count)))
     heading = f"<h2>Peak memory, of {size(record.plan.memory_limit)} a device</h2>"
-    return (
-        heading
-        + legend("predicted", "measured")
-        + bars("Memory", rows, max([*record.plan.peak_bytes, *record.peaks, 1]))
-    )
+    full = max([*record.plan.peak_bytes, *record.peaks, 1])
+    return heading + legend("predicted", "measured") + bars("Memory", rows, full)
 
 
 def _time(timeline: Trace) -> str:
@@ -75,9 +72,11 @@ def _placement(record: Record) -> str:
     plan, rows = record.plan, ["<tr><th>Ranks<th>Blocks"]
     for stage, blocks in itertools.groupby(plan.stage_of, plan.stage_of.__getitem__):
         ranks = [str(rank) for rank, _ in enumerate(plan.peak_bytes) if plan.layout.place(rank)[0] == stage]
-        names = [name + " (recomputed)" * (plan.recompute.get(name, "none") != "none") for name in blocks]
+        names = [
+            name if plan.recompute.get(name, "none") == "none" else f"{name} (recomputed)" for name in blocks
+        ]
         rows.append(f"<tr><td>{', '.join(ranks)}<td>{escape(', '.join(names))}")
-    shards = f"<p>Each rank holds 1/{plan.layout.vocab} of its tables.</p>" * (plan.layout.vocab > 1)
+    shards = f"<p>Each rank holds 1/{plan.layout.vocab} of its tables.</p>" if plan.layout.vocab > 1 else ""
     return f"<h2>Placement</h2><table>{''.join(rows)}</table>{shards}"
 
 

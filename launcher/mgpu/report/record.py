@@ -2,7 +2,6 @@
 
 import contextlib
 from array import array
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -45,17 +44,17 @@ class Record:
             raise InputError(
                 f"{run} holds no training of a recipe. Name the folder that `mgpu launch` wrote."
             )
-        columns, peaks = defaultdict[int, array](lambda: array("d")), list[int]()
+        steps, validations, peaks = array("d"), array("d"), list[int]()
         with (run / "metrics.jsonl").open("rb") as file:
             for text in file:
                 with contextlib.suppress(ValidationError):  # The last line may still be in the writing.
                     line = _Line.model_validate_json(text)
                     if line.loss is not None:
-                        columns[4].extend([line.step, line.loss, line.tokens, line.seconds])
+                        steps.extend([line.step, line.loss, line.tokens, line.seconds])
                         peaks = line.peak_bytes
                     elif line.valid_loss is not None:
-                        columns[2].extend([line.step, line.valid_loss])
-        if not columns[4]:
+                        validations.extend([line.step, line.valid_loss])
+        if not steps:
             raise InputError(f"{run} has not finished a step yet.")
         try:
             plan, path = Report.model_validate_json((run / "plan.json").read_bytes()), run / TIMELINE
@@ -64,13 +63,13 @@ class Record:
             raise InputError(
                 f"plan.json or {TIMELINE} in {run} is damaged. A launch writes both again."
             ) from None
-        training, validation = (np.reshape(columns[width], (-1, width)) for width in (4, 2))
+        training, validation = np.reshape(steps, (-1, 4)), np.reshape(validations, (-1, 2))
         return cls(run.resolve().name, plan, training, validation, peaks, timeline)
 
     @property
     def steady(self) -> np.ndarray:
         """Without the first step, which compiles."""
-        return self.training[len(self.training) > 1 :]
+        return self.training[1:] if len(self.training) > 1 else self.training
 
     def share(self, kind: Kind) -> float:
         """Of all devices' time."""

@@ -33,14 +33,14 @@ def program_folder() -> Path | None:
 def _compiler_settings(device: Device) -> dict[str, str]:
     """XLA's flags for a GPU. The user's own come last, and so win."""
     own = {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "TF_XLA_FLAGS")}
-    compiler = _installed_compiler()
+    compiler = next(iter(metadata.distributions(name="nvidia-cuda-nvcc-cu12")), None)
     # Left alone, TensorFlow prefers the system's ptxas, and that of CUDA 13 cannot compile for a V100.
     flags = _flag("xla_gpu_cuda_data_dir", compiler.locate_file("nvidia/cuda_nvcc")) if compiler else ""
     # With this file, XLA compiles a kernel once for all of a rank's programs. mpirun removes the folder.
     if os.path.isdir(scratch := os.environ.get("OMPI_FILE_LOCATION", "")):
         flags += f" {_flag('xla_gpu_kernel_cache_file', Path(scratch, 'kernels'))}"
     # TensorFlow finds a program by its content alone, so all else that shapes the code names the folder.
-    versions = metadata.version("tensorflow"), compiler and compiler.version
+    versions = metadata.version("tensorflow"), compiler.version if compiler else None
     folder = cache_path("programs", device.kind, versions, own)
     folder.mkdir(exist_ok=True)
     return {
@@ -49,10 +49,6 @@ def _compiler_settings(device: Device) -> dict[str, str]:
         f"--tf_xla_persistent_cache_device_types=GPU {own['TF_XLA_FLAGS']}",
         _PROGRAMS: str(folder),
     }
-
-
-def _installed_compiler() -> metadata.Distribution | None:
-    return next(iter(metadata.distributions(name="nvidia-cuda-nvcc-cu12")), None)
 
 
 def _flag(name: str, path: object) -> str:

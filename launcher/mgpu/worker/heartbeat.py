@@ -52,9 +52,8 @@ class Heartbeat:
     def _send(self, state: State, stack: str) -> None:
         try:
             with self._lock:
-                self._report(
-                    "heartbeat", rank=self._rank, state="joining" if self._joining else state, stack=stack
-                )
+                state = "joining" if self._joining else state
+                self._report("heartbeat", rank=self._rank, state=state, stack=stack)
         except OSError:  # Nobody is left to end this rank.
             os._exit(1)
 

@@ -25,9 +25,8 @@ class Course:
         return cls(recipe.train, training, task.examples(data, "valid") is not None, until)
 
     def validation_due(self, progress: Progress) -> bool:
-        return (
-            self._validates and progress.step % self._every == 0 and progress.step > progress.validated_step
-        )
+        on_schedule = progress.step % self._every == 0
+        return self._validates and on_schedule and progress.step > progress.validated_step
 
     def ending(self, progress: Progress) -> str | None:
         """Why training ends here, if it does: `done` or `no improvement`."""

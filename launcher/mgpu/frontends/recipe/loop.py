@@ -64,7 +64,7 @@ class Loop:
         world = self._world
         with self._patient():
             path = world.share(choose() if world.rank == 0 else None)[0]
-            seen = world.share(path and identity(path))
+            seen = world.share(identity(path) if path else None)
         if strangers := [str(rank) for rank, found in enumerate(seen) if found != seen[0]]:
             raise InputError(
                 f"Rank 0 has the checkpoint {path}, but rank {', '.join(strangers)} sees none there, or "
@@ -78,18 +78,15 @@ class Loop:
         if path := self._agreed(lambda: next(map(checkpoints.path, checkpoints.steps()[::-1]), None)):
             with self._patient():
                 trainer.load(path)
-            trainer.progress = read_progress(path).model_copy(
-                update={"precision": trainer.progress.precision}
-            )
+            precision = trainer.progress.precision
+            trainer.progress = read_progress(path).model_copy(update={"precision": precision})
         elif source and (path := self._agreed(Checkpoints(source / "checkpoints").preferred)):
             with self._patient():
                 trainer.load(path, weights_only=True)
         else:
             trainer.initialise()
-        if (
-            trainer.progress.rescale(self._settings.criterion, scale, earlier_scale)
-            and not trainer.validation
-        ):
+        rescaled = trainer.progress.rescale(self._settings.criterion, scale, earlier_scale)
+        if rescaled and not trainer.validation:
             trainer.progress.best_step = None  # No later step could replace it.
 
     def train(self, until: int | None, profile: bool = False) -> str:
@@ -159,7 +156,7 @@ class Loop:
         """The weights may be what is wrong, so their checkpoint displaces no older one."""
         step, numbers = self._trainer.progress.step, np.sort(indices) + 1
         self._started = False
-        more = f" and {len(numbers) - _NAMED_EXAMPLES} more" * (len(numbers) > _NAMED_EXAMPLES)
+        more = f" and {len(numbers) - _NAMED_EXAMPLES} more" if len(numbers) > _NAMED_EXAMPLES else ""
         message = (
             f"{error}\nThat step has the examples {', '.join(map(str, numbers[:_NAMED_EXAMPLES]))}{more}, "
             "counting from 1 those that are trained on."

@@ -24,9 +24,8 @@ class ValidationFeed:
         self._groups: list[tuple[Feed, list[np.ndarray]]] = []
 
         def add(lengths: tuple[int, ...], size: int, batches: list[np.ndarray]) -> None:
-            own = replace(
-                splitter, batch_size=size, longest=lengths, shapes=(lengths,) if splitter.shapes else ()
-            )
+            shapes = (lengths,) if splitter.shapes else ()
+            own = replace(splitter, batch_size=size, longest=lengths, shapes=shapes)
             self._groups.append((replace(training, splitter=own), batches))
 
         batches = fixed_batches(examples, splitter.batch_size)

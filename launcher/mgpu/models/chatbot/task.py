@@ -83,9 +83,8 @@ class Chatbot(Task):
         from mgpu.models.language.network import stack
 
         kind, width, size = self.model.model, self.model.rnn_size, len(Characters.read(folder).known)
-        embedding, output = (
-            Table(name, size, width, glorot(size, width)) for name in ("embedding", "output_projection")
-        )
+        embedding = Table("embedding", size, width, glorot(size, width))
+        output = Table("output_projection", size, width, glorot(size, width))
         cell = Gru if kind == "gru" else Lstm
         layers = [cell(f"{kind}{number + 1}", width, width) for number in range(self.model.num_layers)]
         return stack(embedding, layers, Softmax("softmax", output))

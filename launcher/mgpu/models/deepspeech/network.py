@@ -45,19 +45,15 @@ class Clipped(Part):
 
     def __init__(self, name: str, model: Model, rate: float | None, first: bool = False) -> None:
         super().__init__(name)
-        self.dense = Dense(
-            f"{name}.dense", _WINDOW * COEFFICIENTS if first else model.n_hidden, model.n_hidden
-        )
-        self.limit, self.rate, self.first = (
-            model.relu_clip,
-            model.dropout_rate if rate is None else rate,
-            first,
-        )
+        inputs = _WINDOW * COEFFICIENTS if first else model.n_hidden
+        self.dense = Dense(f"{name}.dense", inputs, model.n_hidden)
+        self.limit, self.first = model.relu_clip, first
+        self.rate = model.dropout_rate if rate is None else rate
 
     def call(self, x: tf.Tensor, noise: tf.Tensor, training: bool = False) -> tf.Tensor:
         x = _in_context(tf.cast(x, self.compute_dtype)) if self.first else x
         keys = over_time(at_site(noise, self.name), x)
-        return fused(_activation(self.limit, self.rate * training), *self.dense.apart(x), keys)
+        return fused(_activation(self.limit, self.rate if training else 0.0), *self.dense.apart(x), keys)
 
 
 class Classes(Part):

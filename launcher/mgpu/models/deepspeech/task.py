@@ -28,9 +28,8 @@ class Clips(Examples):
         self._exact = np.load(folder / f"{split}.lengths.npy")
         self._starts = self._exact.cumsum(axis=0, dtype=np.int64) - self._exact
         self.lengths = self._exact + -self._exact % [_FRAME_MULTIPLE, 1]
-        self._features = np.memmap(folder / f"{split}.features", np.float32, "r").reshape(
-            -1, features.COEFFICIENTS
-        )
+        flat = np.memmap(folder / f"{split}.features", np.float32, "r")
+        self._features = flat.reshape(-1, features.COEFFICIENTS)
         self._labels = map_ids(folder / f"{split}.ids")
 
     def collate(self, indices: np.ndarray, rows: int, lengths: Sequence[int]) -> Fields:
@@ -86,9 +85,8 @@ class DeepSpeech(Task):
 
     def vocabularies(self, folder: Path) -> list[Vocabulary]:
         ids = {label: i for i, label in enumerate([*self._alphabet(folder).characters, "blank"])}
-        return [
-            Vocabulary("characters and the blank", ids, {"layer6.dense/kernel": 1, "layer6.dense/bias": 0})
-        ]
+        weights = {"layer6.dense/kernel": 1, "layer6.dense/bias": 0}
+        return [Vocabulary("characters and the blank", ids, weights)]
 
     def store(self, folder: Path, split: Split, files: Sequence[Path]) -> str:
         return corpus.store(folder, split, files, self._alphabet(folder), self.data.max_seconds)

@@ -46,7 +46,7 @@ class LstmLm(Task):
 
     def store(self, folder: Path, split: Split, files: Path) -> str:
         encode = Dictionary.read(folder / "words.json").encode
-        rows = (encode(tokens)[: len(tokens) + ended] for tokens, ended in prose(files))
+        rows = (encode(tokens) if ended else encode(tokens)[:-1] for tokens, ended in prose(files))
         words = write_ids(folder / f"{split}.ids", rows).sum()
         check_length(files, words, self.data.seq_length)
         return f"{words:,} words"

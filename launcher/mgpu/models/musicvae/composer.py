@@ -65,24 +65,19 @@ class Composer(Generator):
             return {"tokens": tf.stack(lines, -1)}
 
         self._size = model.z_size
-        tokens, z = (
-            tf.TensorSpec([BARS * STEPS, None, len(INSTRUMENTS)], tf.int32),
-            tf.TensorSpec([None, self._size]),
-        )
+        tokens = tf.TensorSpec([BARS * STEPS, None, len(INSTRUMENTS)], tf.int32)
+        z, keys = tf.TensorSpec([None, self._size]), tf.TensorSpec([None], tf.int64)
         self.functions = {
             "encode": trained.function(encode, tokens=tokens),
-            "decode": trained.function(
-                decode, z=z, temperature=tf.TensorSpec([]), keys=tf.TensorSpec([None], tf.int64)
-            ),
+            "decode": trained.function(decode, z=z, temperature=tf.TensorSpec([]), keys=keys),
         }
 
     def measures(self, values: Values) -> dict[str, tuple[Any, Any]]:
         tokens, logits = values["tokens"], [values[name] for name in INSTRUMENTS]
         rows = tf.shape(tokens)[1]
         right = [tf.argmax(x, -1, tf.int32) == ids for x, ids in zip(logits, targets(tokens), strict=True)]
-        named = {f"{name}_accuracy": x for name, x in zip(INSTRUMENTS, right, strict=True)} | {
-            "accuracy": right
-        }
+        named = {f"{name}_accuracy": x for name, x in zip(INSTRUMENTS, right, strict=True)}
+        named["accuracy"] = right
         return {
             "reconstruction_loss": (tf.reduce_sum(Cost.reconstruction(tokens, logits)), rows),
             "kl_bits": (tf.reduce_sum(values["divergence"]) / math.log(2), rows),

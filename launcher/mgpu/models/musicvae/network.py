@@ -62,9 +62,8 @@ class Latent(Part):
     def __init__(self, model: Model) -> None:
         super().__init__("latent")
         shape = (2 * model.enc_rnn_size[-1], model.z_size)
-        self.mean, self.deviation = (
-            Dense(f"latent.{n}", *shape, start=_small()) for n in ("mean", "deviation")
-        )
+        self.mean = Dense("latent.mean", *shape, start=_small())
+        self.deviation = Dense("latent.deviation", *shape, start=_small())
 
     def call(self, piece: tf.Tensor, noise: tf.Tensor) -> Tensors:
         """The drawn vector, and its distribution's divergence from the prior."""
@@ -81,7 +80,7 @@ class Stack(Part):
         self.sizes, self.steady = sizes, steady
         self.start = Dense(f"{name}.start", vector, 2 * sum(sizes), start=_small())
         self.lstms = [
-            Lstm(f"{name}.lstm{number}", *shape, steady=vector * (steady and number == 1))
+            Lstm(f"{name}.lstm{number}", *shape, steady=vector if steady and number == 1 else 0)
             for number, shape in enumerate(itertools.pairwise([inputs, *sizes]), 1)
         ]
 

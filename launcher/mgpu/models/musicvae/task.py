@@ -34,7 +34,8 @@ class MusicVae(Task):
         self.model, self.data = model, data
 
     def preparation(self) -> Sequence[Any]:
-        stamps = [source and stamp(corpus.files(source)) for source in (self.data.train, self.data.valid)]
+        sources = (self.data.train, self.data.valid)
+        stamps = [stamp(corpus.files(source)) if source else None for source in sources]
         return [*stamps, self.data.max_tensors_per_notesequence]
 
     def sample(self, folder: Path) -> dict[Split, Any]:

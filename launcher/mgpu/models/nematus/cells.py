@@ -86,12 +86,8 @@ class Projection(keras.Layer):
     def term(self, product: tf.Tensor) -> Term:
         bias, gain, offset = (v if v is None else v.value for v in (self.bias, self.gain, self.offset))
         # Zeros for a missing bias let cells with and without one share a compiled kernel.
-        return (
-            product,
-            tf.zeros(product.shape[-1], self.variable_dtype) if bias is None else bias,
-            gain,
-            offset,
-        )
+        bias = tf.zeros(product.shape[-1], self.variable_dtype) if bias is None else bias
+        return product, bias, gain, offset
 
     def whole(self, x: tf.Tensor, masks: Context) -> tf.Tensor:
         return finish(self.term(self.over_time(x, masks)))

@@ -49,9 +49,11 @@ class _Carrier:
             ],
             "To check:": self.notes,
         }
-        return [
-            line for title, items in lists.items() if items for line in [title, *map("  {}".format, items)]
-        ]
+        lines = []
+        for title, items in lists.items():
+            if items:
+                lines += [title, *(f"  {item}" for item in items)]
+        return lines
 
     def _dropout(self) -> None:
         rates = [self.left.get(f"rnn_dropout_{site}") for site in ("embedding", "hidden")]
@@ -108,7 +110,7 @@ class _Carrier:
             paths = [folder / str(file) for file in files[:1] + files[1:][-1:]]
             if any(UNKNOWN in str(path) for path in paths):
                 self.lost.append(f"{', '.join(map(str, options))}: {RUNNING} {key}")
-            elif len(paths) != 1 + key.startswith("data.") or not all(map(_is_name, files)):
+            elif len(paths) != (2 if key.startswith("data.") else 1) or not all(map(_is_name, files)):
                 self.lost.append(f"{', '.join(map(str, options))}: not the files that {key} takes")
             else:
                 given[key] = paths
@@ -127,7 +129,7 @@ class _Carrier:
             absent = [os.path.normpath(path) for path in paths if not os.path.isfile(path)]
             if absent:
                 self.notes.append(f"{key}: there is no file {' or '.join(absent)}")
-            value = tuple(paths) if paths[1:] else paths[0]
+            value = tuple(paths) if len(paths) > 1 else paths[0]
             unchecked = getattr(self.recipe, section).model_copy(update={name: value})
             self.recipe = dataclasses.replace(self.recipe, **{section: unchecked})
 
@@ -154,7 +156,7 @@ def _checked(values: dict[str, Any]) -> Recipe:
 def _meaning(option: Option) -> Any:
     if option.spelling in NEGATED:
         return False
-    return option.values if option.values[1:] else option.values[0]
+    return option.values if len(option.values) > 1 else option.values[0]
 
 
 def _same(value: Any, other: Any) -> bool:

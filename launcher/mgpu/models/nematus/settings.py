@@ -22,9 +22,8 @@ def _text(value: Any) -> Any:
 
 def _columns(value: Any) -> Any:
     if isinstance(value, str):  # As an option has them.
-        value = [
-            int(word) if word.strip().isdecimal() else word.strip() for word in value.strip("[]").split(",")
-        ]
+        words = [word.strip() for word in value.strip("[]").split(",")]
+        value = [int(word) if word.isdecimal() else word for word in words]
     listed = list(value) if isinstance(value, list | tuple) else []
     numbers = all(type(column) is int and column > 0 for column in listed)
     names = all(isinstance(column, str) for column in listed)

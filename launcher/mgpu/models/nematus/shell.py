@@ -123,7 +123,8 @@ def _statements(path: Path) -> Iterator[tuple[list[str], bool]]:
             line = text.count("\n", 0, token.start()) + 1
             raise InputError(f"{path}, line {line}: the quote {token[0]} is never closed.")
         if word := token["word"]:
-            depth += _NESTING.get(word, 0) if not words or word == "{" else 0
+            if not words or word == "{":
+                depth += _NESTING.get(word, 0)
             if words or word not in ("then", "else", "do", "{"):
                 words.append(word)
         elif end := token["end"]:
@@ -131,4 +132,4 @@ def _statements(path: Path) -> Iterator[tuple[list[str], bool]]:
                 yield words, not (depth or subshells or chained)
                 words, chained = [], end in ("&&", "||")
             # The patterns of a `case` close brackets that they never opened.
-            subshells = max(subshells + (end == "(") - (end == ")"), 0)
+            subshells = max(subshells + {"(": 1, ")": -1}.get(end, 0), 0)

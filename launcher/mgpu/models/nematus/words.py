@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-import sentencepiece
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from mgpu.data.text import END, Dictionary
 from mgpu.errors import InputError
@@ -33,12 +33,10 @@ def given_dictionary(path: Path) -> Dictionary:
 def learn_subwords(folder: Path, text: ParallelText, size: int) -> None:
     """Byte-pair encoding of both sides together, which changes no character."""
     stride, model = 1 + text.count // _MOST_LINES, io.BytesIO()
-    lines = (
-        " ".join(line) for side in (0, 1) for line in itertools.islice(text.sentences(side), 0, None, stride)
-    )
+    sides = [itertools.islice(text.sentences(side), 0, None, stride) for side in (0, 1)]
     try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines,
+        SentencePieceTrainer.train(
+            sentence_iterator=map(" ".join, itertools.chain(*sides)),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,
@@ -81,7 +79,7 @@ class Subwords:
 
     def __init__(self, folder: Path) -> None:
         path = folder / _FILE
-        self._model = path.exists() and sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        self._model = SentencePieceProcessor(model_proto=path.read_bytes()) if path.exists() else None
 
     def split(self, tokens: list[str]) -> list[str]:
         return self._model.encode(" ".join(tokens), out_type=str) if self._model else tokens

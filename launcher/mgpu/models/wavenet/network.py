@@ -65,10 +65,9 @@ class Residual(Part):
         super().__init__(name)
         self.dilation, self.count, self.scored, width = dilation, count, scored, model.nb_filters
         self.taps = Dense(f"{name}.taps", 2 * width, 2 * width, model.use_bias)
-        self.skip = (
-            Dense(f"{name}.skip", width, width, model.use_bias) if model.use_skip_connections else None
-        )
-        self.residual = None
+        self.skip = self.residual = None
+        if model.use_skip_connections:
+            self.skip = Dense(f"{name}.skip", width, width, model.use_bias)
         if not (last and self.skip):
             shared = self.skip if model.share_skip_weights else None
             self.residual = shared or Dense(f"{name}.residual", width, width, model.use_bias)

@@ -41,7 +41,7 @@ class WaveNet(Task):
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
         self.length = data.fragment_length or model.receptive_field + 128
-        self.scored = self.length - (model.receptive_field - 1) * model.train_only_in_receptive_field
+        self.scored = self.length - (model.receptive_field - 1 if model.train_only_in_receptive_field else 0)
         self._coding = (data.desired_sample_rate, model.nb_output_bins, data.use_ulaw)
         if self.scored < 1:
             raise InputError(
@@ -51,7 +51,7 @@ class WaveNet(Task):
 
     def preparation(self) -> Sequence[Any]:
         sources = (self.data.train, self.data.valid)
-        stamps = [source and stamp(files_in(source, audio.SUFFIXES)) for source in sources]
+        stamps = [stamp(files_in(source, audio.SUFFIXES)) if source else None for source in sources]
         return [*stamps, self._coding, self.length]
 
     def sample(self, folder: Path) -> dict[Split, Any]:
@@ -61,10 +61,9 @@ class WaveNet(Task):
         return waves.store(folder, split, files, *self._coding, self.length)
 
     def examples(self, folder: Path, split: Split) -> Examples | None:
-        stored = (folder / f"{split}.ids").exists()
-        return (
-            Fragments(folder, split, self.length, self.data.fragment_stride, self.scored) if stored else None
-        )
+        if not (folder / f"{split}.ids").exists():
+            return None
+        return Fragments(folder, split, self.length, self.data.fragment_stride, self.scored)
 
     def sound_in_float16(self) -> bool:
         return True

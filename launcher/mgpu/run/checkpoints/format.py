@@ -89,7 +89,8 @@ def read_progress(checkpoint: Path) -> Progress:
 
 def write_progress(checkpoint: Path, progress: Progress, version: int) -> None:
     facts = progress.model_dump(mode="json") | {"format": version}
-    facts |= {"checksum": _checksum(facts)} if version > 1 else {}
+    if version > 1:
+        facts["checksum"] = _checksum(facts)
     write_whole(checkpoint / _PROGRESS, json.dumps(facts, indent=1))
 
 
