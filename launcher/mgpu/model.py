@@ -34,7 +34,7 @@ NOISE = "noise"
 """The field that the engine adds to each batch: one random key a row, for `mgpu.layers.noise`."""
 
 STEP = "step"
-"""Another such field: the training step, from 1, in every row."""
+"""The field in which the engine gives every row the training step, from 1."""
 
 
 class _OfLayer:
@@ -119,7 +119,9 @@ Link = Block | Lookup | Loss | Total
 
 @dataclass(frozen=True)
 class Network:
-    """`causal` promises that time is the first axis of every field and tensor, and that the past reaches
+    """A model, as a chain of links that ends in a loss.
+
+    `causal` promises that time is the first axis of every field and tensor, and that the past reaches
     the future only through carried state. A pipeline may then cut the batch along time."""
 
     chain: Sequence[Link]
@@ -146,6 +148,8 @@ class Examples(ABC):
 
 @dataclass(frozen=True)
 class Scored:
+    """The scores of a decoded split, and its outputs."""
+
     scores: dict[str, float] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)
     """The text that was scored, one line for each example."""
@@ -236,7 +240,7 @@ class Task(ABC):
         return ""
 
     def vocabularies(self, folder: Path) -> Sequence[Vocabulary]:
-        """Those that the learnt files in `folder` describe. It may be the base's."""
+        """The vocabularies that the learnt files in `folder` describe. It may be the base's."""
         return []
 
     @abstractmethod

@@ -30,6 +30,8 @@ def layout_overrides(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Options:
+    """The command-line options that choose a recipe and the devices to run it on."""
+
     recipe: str
     gpus: int | None
     cpus: int | None
@@ -41,7 +43,7 @@ class Options:
     processes: int | None = None
     """horovodrun's -np, which counts GPUs where there are any."""
     min_devices: int | None = None
-    """That a run may go on with, after losing others."""
+    """The fewest devices that a run may go on with, after losing others."""
     profile: bool = False
 
     def __post_init__(self) -> None:

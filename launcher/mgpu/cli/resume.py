@@ -17,8 +17,10 @@ from mgpu.run.folder import Marker, RunFolder
 
 @dataclass(frozen=True)
 class Start:
+    """The state that a launch starts from, and what to tell the user about it."""
+
     recipe: Recipe
-    """With the run's precision in place of `auto`."""
+    """It has the run's precision in place of `auto`."""
     marker: Marker
     progress: Progress | None
     notes: list[str]
@@ -74,7 +76,7 @@ def _scale(recipe: Recipe, data: Prepared, signature: str) -> str:
 
 
 def _new_script(recipe: Recipe, changed: Changes) -> bool:
-    """For a run that did not record its scale, and so knows its script only by name."""
+    """Whether the script differs, in a run that did not record its scale and so knows it only by name."""
     if recipe.train.criterion != "script" or "train.valid_script" not in changed:
         return False
     old, new = (Path(str(name)) for name in changed["train.valid_script"])

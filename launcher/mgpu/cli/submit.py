@@ -17,13 +17,15 @@ from mgpu.errors import InputError
 from mgpu.files import unused
 
 _WARNING_SECONDS = 300
-"""Before the time limit: enough for a step, a validation and a save."""
+"""The warning comes this long before the time limit: enough for a step, a validation and a save."""
 _REFUSED_RESOURCES = re.compile(r"memory|--mem|cpu|node configuration", re.IGNORECASE)
 """sbatch's words for a request that no node or account can meet. It has then queued nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Submission(Options):
+    """A launch, with the options of the Slurm job that is to run it."""
+
     words: tuple[str, ...]
     steps: int | None
     out: Path | None
@@ -123,6 +125,6 @@ def _queued(
 
 
 def _seconds(limit: str | None) -> int:
-    """Of a limit that is given in minutes, and so may be short. Otherwise 0."""
+    """The length of a limit that is given in minutes, and so may be short. Any other gives 0."""
     short = re.fullmatch(r"(?:0+:(?=\d+:))?(\d+)(?::(\d+))?", limit or "")
     return 60 * int(short[1]) + int(short[2] or 0) if short else 0

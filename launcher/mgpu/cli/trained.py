@@ -70,7 +70,7 @@ def _roomiest_gpu(saved: Saved) -> Device | None:
 
 
 def _claim(gpu: Device | None) -> Device:
-    """That GPU if TensorFlow can use it, else the CPU."""
+    """Sets up that GPU if TensorFlow can use it, else the CPU."""
     if gpu:
         with contextlib.suppress(InputError):
             set_up_device(gpu)

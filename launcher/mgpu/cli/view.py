@@ -17,10 +17,12 @@ from mgpu.worker.job import Device
 
 _COMPILING = "Compiling for batch shape {} of {}. Later launches load it from the cache."
 _LINE_SECONDS = 5
-"""Between plain lines."""
+"""This long passes between two plain lines."""
 
 
 class View:
+    """Shows the events of a running job to the user."""
+
     def __init__(self, devices: list[Device], seen: set[str]) -> None:
         """Adds the kind of each event to `seen`."""
         self._devices, self._seen = devices, seen

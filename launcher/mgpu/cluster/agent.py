@@ -12,7 +12,7 @@ from mgpu.cluster.remote import EXIT
 def main() -> None:
     request = json.loads(sys.stdin.buffer.readline())
     os.dup2(1, 2)
-    for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:  # Of srun's own MPI.
+    for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:  # srun's MPI set them.
         del os.environ[name]
     os.environ.update(request["environment"])
     with contextlib.suppress(OSError):  # The launcher says so, if the job needs a file that is not here.

@@ -22,8 +22,10 @@ RANK_OVERHEAD = 3 * GIB // 4
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU or a MIG slice, as nvidia-smi reports it."""
+
     id: str
-    """As CUDA_VISIBLE_DEVICES names it."""
+    """CUDA_VISIBLE_DEVICES names it by this."""
     uuid: str
     name: str
     free: int
@@ -59,7 +61,7 @@ def _query(fields: str, units: str = "") -> Iterator[list[str]]:
 
 
 def _numa_nodes() -> dict[str, int | None]:
-    """By UUID."""
+    """Each GPU's NUMA node, by its UUID."""
     if not topology.has_several_nodes():
         return {}
     return {row[0]: topology.node_of_device(row[-1]) for row in _query("uuid,pci.bus_id")}
@@ -142,7 +144,7 @@ def cpu_has_bfloat16() -> bool:
 
 
 def _devices(memory: int, nodes: list[int | None], host: Processor | None) -> list[Device]:
-    """One for each of `nodes`, with its share of the cores and of the quota."""
+    """Makes a device for each of `nodes`, with its share of the cores and of the quota."""
     host = host or processor()
     quota = max(host.quota // len(nodes), 1) if host.quota else None
     shares = topology.shares(host.topology, host.cores, nodes)

@@ -21,6 +21,8 @@ _FORMS = "Write `name`, `name:4` or `name slots=4`."
 
 @dataclass(frozen=True)
 class Entry:
+    """A host that the user or Slurm has named for a job."""
+
     name: str
     route: str
     """How to run a program there, as `remote.call` takes it. Empty for this host."""

@@ -13,8 +13,10 @@ _VERBS = "libibverbs.so.1"
 
 @dataclass(frozen=True)
 class Fabric:
+    """The speed of a host's InfiniBand and RoCE ports, and how much of it NCCL can use."""
+
     megabits: int = 0
-    """Of all active ports."""
+    """The speed of all active ports together."""
     nccl_megabits: int = 0
     obstacle: str = ""
     """Why NCCL can use none of the active ports, and falls back to sockets."""

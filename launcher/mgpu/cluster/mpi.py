@@ -56,7 +56,7 @@ def _kind(path: str) -> Literal["prrte", "orte", "hydra"]:
 
 
 def _daemon_settings(**settings: str) -> dict[str, str]:
-    """Given by Open MPI 5's names."""
+    """Turns settings with Open MPI 5's names into variables for the mpirun in use."""
     if _kind(program()) == "prrte":
         return {f"PRTE_MCA_{name}": value for name, value in settings.items()}
     older = {"plm_ssh": "plm_rsh", "prte_if": "oob_tcp_if", "prte": "orte"}
@@ -64,7 +64,7 @@ def _daemon_settings(**settings: str) -> dict[str, str]:
 
 
 def _library() -> dict[str, str]:
-    """Where mpi4py looks for it."""
+    """Tells mpi4py where to look for a site's MPI library."""
     site = os.environ.get(SITE)
     return {"MPI4PY_LIBMPI": f"{site}/lib{os.pathsep}{site}/lib64"} if site else {}
 
@@ -106,7 +106,7 @@ def mpirun(ranks: int | list[Device], *command: str) -> list[str]:
 
 
 def _in_memory() -> dict[str, str]:
-    """For ranks on one host, which then listen on no port that another can reach."""
+    """Keeps ranks on one host to shared memory, so that they listen on no port that another can reach."""
     if _kind(program()) == "hydra":
         return {"UCX_TLS": "self,sm", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
     return {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm" if _kind(program()) == "prrte" else "self,vader"}
@@ -118,9 +118,9 @@ def _between_hosts() -> dict[str, str]:
 
 
 def interface_settings(name: str, control: list[str], has_infiniband: bool) -> dict[str, str]:
-    """For one host: `name` carries the ranks' traffic, and `control` may carry mpirun's."""
+    """One host's variables, so that `name` carries the ranks' traffic, and `control` may carry mpirun's."""
     own = {"OMPI_MCA_btl_tcp_if_include": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    if not has_infiniband:  # For a site's MPI. These would keep it from a faster fabric.
+    if not has_infiniband:  # These steer a site's MPI, and would keep it from a faster fabric.
         own |= {"UCX_NET_DEVICES": name, "FI_TCP_IFACE": name}
     if "OMPI_MCA_btl_tcp_if_exclude" in os.environ:  # Open MPI refuses to have both.
         del own["OMPI_MCA_btl_tcp_if_include"]
@@ -128,7 +128,7 @@ def interface_settings(name: str, control: list[str], has_infiniband: bool) -> d
 
 
 def environment(devices: list[Device] | None = None, patience: float = 0) -> dict[str, str]:
-    """For mpirun. Without devices, the ranks are on this host. What the user has set always stays."""
+    """mpirun's variables. Without devices, the ranks are on this host. What the user has set stays."""
     devices = devices or []
     # Those of srun's own MPI would draw mpirun and the ranks into its world.
     foreign = re.compile("PMIX?_(?!MCA_)")
@@ -158,12 +158,12 @@ def own_rank() -> int:
 
 
 def slurm_plugin() -> tuple[str, str]:
-    """The one that joins this MPI's processes, and a variable that shows it to be in use."""
+    """Slurm's plugin that joins this MPI's processes, and a variable that shows it to be in use."""
     return ("pmi2", "PMI_FD") if _kind(program()) == "hydra" else ("pmix", "PMIX_RANK")
 
 
 def meeting_environment(interfaces: list[str] | None) -> dict[str, str]:
-    """For processes that srun started, on one host or with these interfaces to the others."""
+    """The variables for processes that srun started, on one host or with these interfaces to the others."""
     own = _library() | ({"PMIX_MCA_psec": "^munge"} if _is_wheel(program()) else {})  # The wheel has none.
     if interfaces is None:
         return own | _in_memory() | dict(os.environ)

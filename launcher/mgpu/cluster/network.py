@@ -20,6 +20,8 @@ _PRIVATE = re.compile(r"docker|br-[0-9a-f]{12}|virbr|lx[cd]br|podman|cni|flannel
 
 @dataclass(frozen=True)
 class Interface:
+    """A network interface with an IPv4 address."""
+
     name: str
     address: str
     subnet: str
@@ -27,7 +29,7 @@ class Interface:
 
 
 def interfaces() -> list[Interface]:
-    """This host's, that are up and may lead to another."""
+    """This host's interfaces that are up and may lead to another."""
     found, states = [], psutil.net_if_stats()
     for name, entries in psutil.net_if_addrs().items():
         state = states.get(name)

@@ -17,7 +17,7 @@ from mgpu.units import counted
 from mgpu.worker.job import Device
 
 _WITHOUT_PEERS = {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
-"""For a process that may not open the other GPUs of its host. NCCL then goes through the network's code."""
+"""These send NCCL through the network's code, in a process that may not open its host's other GPUs."""
 
 
 @dataclass
@@ -25,12 +25,12 @@ class _Host:
     entry: Entry
     facts: Facts
     gpus: dict[str, tuple[Gpu, str]] = field(default_factory=dict)
-    """By UUID, each with the route to the first task that sees it."""
+    """Its GPUs by UUID, each with the route to the first task that sees it."""
     ranks: int = 0
 
     @property
     def name(self) -> str:
-        """As mpirun knows it."""
+        """The name by which mpirun knows the host."""
         return self.facts.name.partition(".")[0]
 
 

@@ -10,7 +10,7 @@ from mgpu.units import GIB, MIB
 _CORES_PER_GPU = 4
 """A rank has threads for the step, the transfers, the next batch, and saving or compiling."""
 _MEMORY_PER_GPU = 16 * GIB
-"""For TensorFlow, CUDA's libraries and the compiler, and the host's copy of a checkpoint."""
+"""This holds TensorFlow, CUDA's libraries, the compiler, and the host's copy of a checkpoint."""
 _MEMORY_PER_CPU_RANK = 4 * GIB
 _LAUNCHER_MEMORY = 2 * GIB
 """Planning traces the model in processes of its own."""
@@ -33,7 +33,7 @@ def _megabytes(count: int) -> str:
 def defaults(
     gpus: int | None, cpus: int | None, cap: int | None, given: Sequence[Directive]
 ) -> list[Directive]:
-    """For a node with that many GPUs or CPU ranks. `given` are the user's own options.
+    """The options for a node with that many GPUs or CPU ranks. `given` are the user's own options.
 
     sbatch refuses two options for the same resource, so ours give way to any of the user's.
     """

@@ -10,7 +10,7 @@ from mgpu.units import GIB, MIB, size
 _MPI = 17 * MIB
 """Open MPI maps a sparse file of 16 MiB for each rank. It cannot start without room for one."""
 _NCCL = 96 * MIB
-"""For each GPU. NCCL takes about 10 MiB for each connection that goes through the host."""
+"""Each GPU gets this much. NCCL takes about 10 MiB for each connection that goes through the host."""
 
 
 def free() -> int:

@@ -38,7 +38,7 @@ def _repeated(text: str) -> list[int]:
 
 
 def nodes() -> list[Entry]:
-    """Those of the job that this command has to itself. A lone task of srun has only its own."""
+    """The job's nodes that this command has to itself. A lone task of srun has only its own."""
     listing, here = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURMD_NODENAME")
     if not listing or (_in_step() and "SLURM_PTY_PORT" not in os.environ):
         return []

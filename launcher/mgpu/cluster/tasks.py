@@ -26,7 +26,7 @@ _lifelines: list[socket.socket] = []
 
 
 def entries() -> list[Entry]:
-    """One for each task, once they have met."""
+    """An entry for each task, once they have met."""
     return _entries
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 _SYS = Path("/sys")
 _ENOUGH_CORES = 4
-"""For a GPU's rank. With fewer on its own NUMA node, it also takes spare cores of another."""
+"""A GPU's rank that has fewer than this on its own NUMA node also takes spare cores of another."""
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Linux numbers hardware threads, and calls each a CPU. Both tables are by those numbers."""
+    """The core and the NUMA node of each hardware thread, by the CPU number that Linux gives it."""
 
     core: dict[int, int] = field(default_factory=dict)
     """The lowest-numbered thread of the same physical core."""
@@ -35,7 +35,7 @@ def _cpu_list(path: Path) -> list[int]:
 
 
 def read() -> Topology:
-    """Empty where /sys does not tell, as in some sandboxes."""
+    """The result is empty where /sys does not tell, as in some sandboxes."""
     system, core, node = _SYS / "devices" / "system", {}, {}
     for path in system.glob("cpu/cpu*/topology/thread_siblings_list"):
         threads = _cpu_list(path)

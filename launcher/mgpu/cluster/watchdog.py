@@ -17,7 +17,7 @@ class Lost(MgpuError):
     def __init__(self, message: str, ranks: list[int], tries: int = 3) -> None:
         super().__init__(message)
         self.ranks = ranks
-        """Those at fault, if known."""
+        """The ranks at fault, if they are known."""
         self.tries = tries
         """The restarts that it is worth, in a row that reaches no newer checkpoint."""
 
@@ -30,11 +30,13 @@ def hang_seconds() -> int:
 
 
 class Watchdog:
+    """Remembers when each rank last spoke, worked and got further."""
+
     def __init__(self, ranks: int, limit: float) -> None:
         self._limit, self._now, self._moved, self._worked = limit, 0.0, 0.0, 0.0
         self._heard = [0.0] * ranks
         self.heartbeats: dict[int, dict[str, Any]] = {}
-        """The latest of each rank."""
+        """The latest heartbeat of each rank."""
 
     def hear(self, heartbeat: dict[str, Any]) -> None:
         if not self.heartbeats:

@@ -17,10 +17,10 @@ class Channel(Protocol):
     def all_gather(self, whole: tf.Tensor, part: tf.Tensor) -> None: ...
 
     def send(self, tensors: Sequence[tf.Tensor]) -> None:
-        """To the other rank of a pair."""
+        """Sends to the other rank of a pair."""
 
     def receive(self, tensors: Sequence[tf.Tensor]) -> None:
-        """From the other rank of a pair, into `tensors`."""
+        """Receives from the other rank of a pair, into `tensors`."""
 
 
 class Transport(Protocol):

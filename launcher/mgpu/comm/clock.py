@@ -11,11 +11,13 @@ Kind = Literal["compute", "communication", "input", "idle"]
 
 
 class Clock:
+    """Adds up how long a rank waits, and can record each span of a step."""
+
     def __init__(self) -> None:
         self.waits = Counter[Kind]()
         """Seconds of each kind but compute."""
         self.spans: list[tuple[Kind, str, float, float]] | None = None
-        """If a list, it gets each span's kind, name, start and end."""
+        """If this is a list, it gets each span's kind, name, start and end."""
 
     @contextmanager
     def span(self, kind: Kind, name: str = "") -> Iterator[None]:

@@ -22,6 +22,8 @@ def open_queue(world: MPI.Intracomm, listen: Callable[[], None]) -> HostQueue:
 
 
 class HorovodTransport:
+    """A `Transport` that opens a Horovod process set for each group of ranks."""
+
     def __init__(self, world: MPI.Intracomm) -> None:
         hvd.init(comm=world, process_sets="dynamic")
 
@@ -39,6 +41,8 @@ def _flat(x: tf.Tensor) -> tf.Tensor:
 
 
 class HorovodChannel:
+    """A `Channel` over one Horovod process set."""
+
     def __init__(self, members: hvd.ProcessSet) -> None:
         self._members, self._size, self._rank = members, members.size(), members.rank()
         # Horovod caches its negotiations by name, and needs those in flight to differ.

@@ -15,6 +15,8 @@ _REPEATS = 5
 
 
 class Result(NamedTuple):
+    """Whether one kind of transfer gave the right values, and how fast it was."""
+
     operation: str
     wrong: list[int]
     """The ranks that ended with wrong values."""
@@ -77,7 +79,7 @@ def _send(world: World, sender: int, receiver: int, count: int) -> Result:
 
 
 def _tensor(rank: int, count: int, dtype: tf.DType) -> tf.Tensor:
-    """On the rank's device, where a constant need not be."""
+    """The rank's values on its device, where a constant need not be."""
     return tf.cast(tf.multiply(_values([rank], count), 1), dtype)
 
 

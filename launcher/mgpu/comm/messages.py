@@ -24,7 +24,7 @@ def subgroup(world: MPI.Intracomm, ranks: Ranks) -> MPI.Intracomm | None:
 
 
 class Headers:
-    """Tell a receiver the names, shapes and types of the tensors that it is about to get."""
+    """Messages that tell a receiver the names, shapes and types of the tensors that it is about to get."""
 
     def __init__(self, world: MPI.Intracomm) -> None:
         self._comm = world.Dup()

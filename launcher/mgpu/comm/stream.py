@@ -22,6 +22,8 @@ def _checked(result: tuple[Any, ...]) -> Any:
 
 
 class Stream:
+    """A CUDA stream for transfers, which can wait for TensorFlow's work and be waited for."""
+
     def __init__(self) -> None:
         _checked(driver.cuInit(0))
         # A rank sees only its own GPU, and TensorFlow uses that one's primary context.

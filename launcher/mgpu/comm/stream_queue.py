@@ -40,12 +40,12 @@ class _Group(NamedTuple):
 class _Transfer:
     hosts: MPI.Intracomm
     call: Callable[[Sequence[tf.Tensor]], None]
-    """Gives it to NCCL."""
+    """This gives the transfer to NCCL."""
     tensors: Sequence[tf.Tensor] = ()
     header: MPI.Request | None = None
-    """Of a send."""
+    """Only a send has one."""
     arrival: Future[Named] | None = None
-    """Of a receive."""
+    """Only a receive has one."""
     ready: Event | None = None
     barrier: MPI.Request | None = None
     ended: Event | None = None
@@ -61,7 +61,7 @@ def _readable(tensor: tf.Tensor) -> tf.Tensor:
 
 
 class StreamQueue:
-    """A `TransferQueue`. It calls `listen` while it waits for other ranks, which may raise."""
+    """A `TransferQueue` on a CUDA stream. While it waits for others it calls `listen`, which may raise."""
 
     def __init__(
         self, kind: Callable[[MPI.Intracomm, int], Channel], world: MPI.Intracomm, listen: Callable[[], None]
@@ -149,7 +149,7 @@ class StreamQueue:
                 self._help_wanted.set()
 
     def _start_all(self) -> bool:
-        """As far as that is possible now. Returns whether the next one lacks only the other ranks."""
+        """Starts all that can start now. Returns whether the next one lacks only the other ranks."""
         with self._lock:
             while self._unstarted and self._unstarted[0].ready is not None and not self._error:
                 transfer = self._unstarted[0]

@@ -14,7 +14,9 @@ def pair(one: int, other: int) -> Ranks:
 
 
 class TransferQueue(Protocol):
-    """A transfer sees all that TensorFlow was given before it was queued. Until `finish`, its tensors are
+    """Runs a rank's transfers one after another.
+
+    A transfer sees all that TensorFlow was given before it was queued. Until `finish`, its tensors are
     kept alive, nothing else may write them, and those that it writes may not be read.
 
     Every transport keeps NCCL's rules: parts are equal, a send ends only once it is received, and any two

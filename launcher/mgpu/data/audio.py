@@ -16,7 +16,7 @@ from mgpu.errors import InputError
 
 SUFFIXES = (".wav", ".flac", ".mp3")
 LONGEST = 12 * 3600
-"""Seconds in a file."""
+"""A file may last this many seconds."""
 _BLOCK = 1 << 18
 _UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a wav file to a pipe cannot know its size, and declares at least this."""
@@ -91,7 +91,7 @@ def blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
 
 
 def read(path: Path, rate: int) -> np.ndarray:
-    """All of the `blocks`."""
+    """Joins all of the `blocks`."""
     if not len(samples := np.concatenate([*blocks(path, rate)])):
         raise InputError(f"{path} holds no samples.")
     return samples

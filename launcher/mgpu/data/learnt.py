@@ -15,7 +15,7 @@ from mgpu.files import digest, read_small, write_whole
 LIST = "learnt.txt"
 INHERITED = "inherited"
 _SUFFIXES = (".json", ".model")
-"""Files with these are always kept. Runs without a list kept no others."""
+"""Files with these suffixes are always kept. Runs without a list kept no others."""
 
 
 def _listed(folder: Path) -> set[str]:

@@ -13,7 +13,7 @@ from mgpu.data.sources import STDIN, opened
 from mgpu.errors import InputError
 
 LONGEST = 1_000_000
-"""Characters in a line, or in a word where lines have no limit."""
+"""The most characters in a line, or in a word where lines have no limit."""
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _SAMPLE = 100
@@ -85,7 +85,7 @@ def tab_separated(text: Iterator[str]) -> Iterator[list[str]]:
 
 
 def given_sentences(paths: Sequence[Path]) -> Iterator[list[str]]:
-    """Those of the files, or of standard input if there are none."""
+    """The sentences of the files, or of standard input if there are none."""
     return itertools.chain.from_iterable(map(sentences, paths or [STDIN]))
 
 

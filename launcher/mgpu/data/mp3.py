@@ -19,6 +19,8 @@ _VERSIONS = {
 
 
 class Length(NamedTuple):
+    """The samples that an MP3 file's frames hold."""
+
     samples: int
     declared: bool
     """Whether the first frame states the length. If not, libsndfile's is an estimate."""

@@ -23,12 +23,14 @@ _SUMMARY = "prepared.txt"
 
 @dataclass(frozen=True)
 class Prepared:
+    """A task's data as it lies in the cache, with the hashes that identify it."""
+
     folder: Path
     digest: str
-    """Of the prepared files, so it survives moving the originals or saving them another way."""
+    """It covers the prepared files, so it survives moving the originals or saving them another way."""
     notes: list[str]
     training: str
-    """The same of what was learnt and of the training split, without the validation data."""
+    """The digest of what was learnt and of the training split, without the validation data."""
 
 
 class _File(BaseModel):
@@ -73,7 +75,7 @@ def prepare(task: Task, base: Path | None = None) -> Prepared:
 
 
 def require_whole(folder: Path) -> None:
-    """For a rank, which may start days after the launcher has checked the data."""
+    """Checks the data again, for a rank that may start days after the launcher did so."""
     if not _whole(folder):
         raise MgpuError(f"Files in {folder} were removed or changed. Launch again to prepare the data anew.")
 

@@ -65,7 +65,7 @@ def files_in(source: Path, suffixes: Collection[str], skipped: Skipped | None = 
 
 
 def all_files(folder: Path) -> list[Path]:
-    """Also the hidden ones, and those that links lead to."""
+    """Lists also the hidden files, and those that links lead to."""
     return sorted({*folder.rglob("*"), *_walk(folder, {folder.resolve()}, Skipped())})
 
 

@@ -68,11 +68,11 @@ class Dictionary:
         path.write_text(json.dumps(self.ids, ensure_ascii=False, indent=0), encoding="utf-8")
 
     def capped(self, size: int | None) -> Self:
-        """Without the ids that a table of `size` rows lacks. Their tokens become unknown."""
+        """Leaves out the ids that a table of `size` rows lacks. Their tokens become unknown."""
         return self if size is None else type(self)({t: i for t, i in self.ids.items() if i < size})
 
     def extended(self, counts: Counter[str]) -> Self:
-        """With ids after the last for the tokens that it lacks, commonest first."""
+        """Adds ids after the last for the tokens that it lacks, commonest first."""
         new = [token for token, _ in counts.most_common() if token not in self.ids]
         return type(self)(self.ids | dict(zip(new, itertools.count(self.size))))
 

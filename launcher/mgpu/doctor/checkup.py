@@ -19,7 +19,7 @@ from mgpu.errors import InputError
 from mgpu.units import size
 
 _OLDEST_DRIVER = 525
-"""For CUDA 12."""
+"""CUDA 12 needs this version."""
 _PATIENCE = 60
 """Seconds for another program to answer."""
 _INSTALL_CUDA = "Run `pip install '.[cuda]'` in mgpu's folder."
@@ -33,13 +33,15 @@ if MPI.COMM_WORLD.rank == 0:
 
 
 class Finding(NamedTuple):
+    """One line of `mgpu doctor`, with its fix if something is wrong."""
+
     topic: str
     state: str
     fix: str = ""
 
 
 def _file(package: str, name: str) -> Path | None:
-    """Without importing the package."""
+    """Finds a file of the package without importing it."""
     spec = find_spec(package)
     return next(Path(spec.origin).parent.glob(name), None) if spec and spec.origin else None
 
@@ -54,7 +56,7 @@ def _ask(*command: str) -> tuple[bool, str]:
 
 
 def built_capabilities() -> list[float]:
-    """Those that TensorFlow has kernels for. Its wheel names them in a header, and not in its build info."""
+    """The capabilities that TensorFlow has kernels for. A header names them, and its build info does not."""
     header = _file("tensorflow", "include/third_party/gpus/cuda/cuda_config.h")
     listed = re.search(r"TF_CUDA_COMPUTE_CAPABILITIES (.*)", header.read_text()) if header else None
     return sorted(int(number) / 10 for number in re.findall(r"\d+", listed[1])) if listed else []

@@ -57,7 +57,7 @@ def _transfers(found: list[Device], transport: str, log: Path, results: Console)
 
 
 def _losses(run: Path, batch: int, *options: str) -> list[float]:
-    """From the command that users run, so that the launcher and a checkpoint are tried too."""
+    """Trains by the command that users run, so that the launcher and a checkpoint are tried too."""
     command = [*PYTHON, "mgpu", "launch", "lstm_lm", *options, f"--out={run}"]
     command += [f"--steps={_STEPS}", f"--memory={_MEMORY}B", f"--set=train.batch_size={batch}"]
     command += [f"--set={key}" for key in _MODEL]

@@ -21,10 +21,12 @@ so only vectors have to travel."""
 
 @dataclass(frozen=True)
 class Batch:
+    """The part of one step's batch that a rank needs, as padded micro-batches."""
+
     micros: list[Micro]
     examples: int
     tokens: int
-    """Both over all devices."""
+    """Both are counted over all devices."""
     keep_padding: bool = False
     """Padding is computed like real tokens, so that shapes and memory do not depend on the examples."""
     continues: bool = False
@@ -50,6 +52,8 @@ def _added(keys: np.ndarray, step: int, rows: int) -> Fields:
 
 @dataclass(frozen=True)
 class Feed:
+    """Makes one rank's `Batch` from the indices of a step's examples."""
+
     splitter: Splitter
     rank: int
     seed: int

@@ -22,6 +22,8 @@ def draw_shape(weight: keras.Variable) -> tuple[int, ...]:
 
 
 class Initial:
+    """Draws any range of a weight's initial values, as if it read them from a checkpoint."""
+
     def __init__(self, seed: int, buckets: list[Bucket]) -> None:
         self._seed = seed
         self._weights = {slot.weight.path: slot.weight for bucket in buckets for slot in bucket.slots}

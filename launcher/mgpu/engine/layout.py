@@ -25,7 +25,7 @@ GPU_PIECE = 1 << 24
 
 @dataclass(frozen=True)
 class Layout:
-    """Each rank runs one stage for one copy. Neighbouring copies share the tables.
+    """How ranks divide the work: each runs one stage for one copy, and neighbouring copies share tables.
 
     Hosts hold consecutive ranks, so their order decides what stays inside a host.
     """
@@ -99,4 +99,4 @@ class Plan(BaseModel):
     validation_parts: int = 1
     """Validation's batches are cut into this many, after it has run out of memory."""
     costs: list[Cost]
-    """Of each stage. They order the schedule."""
+    """Each stage's cost. The schedule is ordered by these."""

@@ -40,7 +40,7 @@ def padded_lengths(examples: Examples, batch_size: int) -> tuple[Lengths, ...]:
 def _least_padding(lengths: np.ndarray, counts: np.ndarray) -> tuple[Lengths, ...]:
     """Cuts the sorted `lengths` into runs that are each padded to their longest, by dynamic programming."""
     size = len(lengths)
-    positions = np.full((size + 1, size + 1), np.inf)  # Of the batches from a start to before an end.
+    positions = np.full((size + 1, size + 1), np.inf)  # The padded size of batches start to end.
     for start in range(size):
         widest = np.maximum.accumulate(lengths[start:])
         positions[start, start + 1 :] = np.cumsum(counts[start:]) * widest.sum(axis=1)

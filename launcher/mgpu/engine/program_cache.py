@@ -11,6 +11,8 @@ from mgpu.worker.device_setup import program_folder
 
 
 class Turns:
+    """A lock for each graph, held by the rank that compiles it."""
+
     def __init__(self, world: World, stage: int) -> None:
         """All ranks call this together. Those of one launch and one stage run the same programs."""
         self._world, self._group = world, f"{world.share(uuid.uuid4())[0]} {stage}"

@@ -36,6 +36,8 @@ class HostAction:
 
 
 class Recording:
+    """The calls and host actions of one step, in order."""
+
     def __init__(self) -> None:
         self.entries: list[Call | HostAction] = []
 

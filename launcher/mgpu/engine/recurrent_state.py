@@ -14,7 +14,7 @@ from mgpu.engine.split import Splitter
 
 
 class Carry:
-    """A checkpoint holds each tensor for the whole batch. A rank holds its own rows, by micro-batch."""
+    """The recurrent state of a rank's own rows, by micro-batch. A checkpoint holds the whole batch's."""
 
     def __init__(self, chain: Chain, plan: Plan, splitter: Splitter, rank: int) -> None:
         stage, copy = plan.layout.place(rank)

@@ -85,7 +85,7 @@ class _Program:
         self._flat_results = tf.nest.flatten(self._results)
         runs = [list(run) for _, run in itertools.groupby(recording.entries, type)]
         self._parts: list[tuple[_Graph | HostAction, list[Symbol]]] = []
-        """Each with the symbols that nothing after it needs."""
+        """Each part comes with the symbols that nothing after it needs."""
         wanted = set(self._flat_results)
         for run in reversed(runs):
             calls = [entry for entry in run if isinstance(entry, Call)]

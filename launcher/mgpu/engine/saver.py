@@ -35,6 +35,8 @@ class _Save:
 
 
 class Saver:
+    """Writes this rank's share of each checkpoint on a background thread."""
+
     def __init__(self, world: World, shapes: dict[str, Shapes]) -> None:
         self.patient: Callable[[], AbstractContextManager[None]] = nullcontext
         """Surrounds each wait for the disk."""

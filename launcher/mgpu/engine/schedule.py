@@ -18,6 +18,8 @@ Pass = Literal["forward", "backward", "weights"]
 
 
 class Instruction(NamedTuple):
+    """One pass or transfer that a stage runs for one micro-batch."""
+
     action: Literal[Pass, "backward+weights", "send", "receive"]
     micro: int
     towards: int = 0
@@ -25,6 +27,8 @@ class Instruction(NamedTuple):
 
 
 class TimedPass(NamedTuple):
+    """A pass with its start and end in the simulation."""
+
     start: float
     end: float
     action: Pass

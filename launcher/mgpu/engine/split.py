@@ -43,7 +43,7 @@ def chunk_size(tokens: int, limit: int) -> int:
 
 @dataclass(frozen=True)
 class Splitter:
-    """No micro-batch is larger on any axis than the `worst` one, which the plan is sized for."""
+    """Cuts batches into micro-batches, none larger on any axis than the worst that the plan is sized for."""
 
     layout: Layout
     batch_size: int
@@ -67,7 +67,7 @@ class Splitter:
         return bucket(ceil_div(self.batch_size, self.layout.data * self._most_micros))
 
     def evenly(self, count: int) -> list[list[np.ndarray]]:
-        """Like `split`, but by count and into all micro-batches."""
+        """Does as `split`, but by count and into all micro-batches."""
         return [
             np.array_split(micro, self.layout.data)
             for micro in np.array_split(np.arange(count), self._most_micros)

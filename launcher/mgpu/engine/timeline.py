@@ -16,7 +16,7 @@ _PROFILED_STEPS = 128
 
 
 class Timeline:
-    """Takes steps 1, 2, 4, 8 and so on of a launch, and its last, so it costs nothing in the long run."""
+    """Records steps 1, 2, 4, 8 and so on of a launch, and its last, so it costs nothing in the long run."""
 
     def __init__(self, world: World, run: Path, profile: bool) -> None:
         self._world, self._run, self._profile = world, run, profile

@@ -23,6 +23,8 @@ _ROWS = 32
 
 
 class InferenceSession:
+    """A saved run, loaded on one device to evaluate, generate or export."""
+
     def __init__(self, saved: Saved) -> None:
         self._saved, task = saved, saved.recipe.task()
         self._trained = Trained(task, saved.learnt, saved.checkpoint)

@@ -72,6 +72,8 @@ class Values(dict[str, tf.Tensor]):
 
 
 class Trained:
+    """A task's layers with a checkpoint's weights, from which a generator builds its functions."""
+
     def __init__(self, task: Task, folder: Path, checkpoint: Path) -> None:
         keras.config.set_dtype_policy("float32")
         with bound([], []):
@@ -87,13 +89,13 @@ class Trained:
             self.variables[path] = tf.Variable(values, trainable=False, name=path)
 
     def _weights(self) -> dict[str, keras.Variable]:
-        """Those that the layers have made so far, by path. The checkpoint must have each of them."""
+        """The weights that the layers have made so far, by path. The checkpoint must have each of them."""
         weights = {weight.path: weight for link in self.chain for weight in link.weights}
         self._file.require({path: tuple(weight.shape) for path, weight in weights.items()})
         return weights
 
     def values(self, given: dict[str, tf.Tensor], states: dict[str, Tensors] | None = None) -> Values:
-        """For use inside a `function`."""
+        """The chain's tensors, for use inside a `function`."""
         return Values(self.chain, given, states or {})
 
     def function(self, body: Callable[..., Any], **specs: Any) -> Callable[..., Any]:

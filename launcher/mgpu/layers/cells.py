@@ -33,7 +33,7 @@ def _gates(from_input: tf.Tensor, from_state: tf.Tensor, bias: tf.Tensor, memory
 
 
 class Lstm(Recurrent):
-    """Its state is the output and the memory. `steady` more inputs are the same at every step of `run`."""
+    """An LSTM whose state is its output and memory. `steady` more inputs stay the same throughout `run`."""
 
     def __init__(self, name: str, inputs: int, units: int, dropout: float = 0.0, steady: int = 0) -> None:
         super().__init__(name, units, dropout)
@@ -62,7 +62,7 @@ class Lstm(Recurrent):
         steady: tf.Tensor | None = None,
         reverse: bool = False,
     ) -> tuple[tf.Tensor, Tensors]:
-        """For use inside another block. Returns all outputs and the last state."""
+        """Runs the layer inside another block. Returns all outputs and the last state."""
         context = {}
         if steady is not None:
             context["bias"] = wide(times(steady, self.steady_kernel.value)) + self.bias.value
@@ -84,7 +84,7 @@ def _blend(
 
 
 class Gru(Recurrent):
-    """Its reset gate acts before the product, unlike cuDNN's and Keras's."""
+    """A GRU whose reset gate acts before the product, unlike cuDNN's and Keras's."""
 
     def __init__(self, name: str, inputs: int, units: int, dropout: float = 0.0) -> None:
         super().__init__(name, units, dropout)

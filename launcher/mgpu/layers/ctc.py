@@ -38,7 +38,7 @@ class Ctc(Cell):
         return [], taps.pointwise(_advance, state, *inputs, context["new"])
 
     def call(self, log_probabilities: tf.Tensor, frames: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        """Of [time, rows, classes], its [time, rows] mask, and [length, rows] labels, at least one a row."""
+        """Takes [time, rows, classes], its [time, rows] mask, and [length, rows] labels, 1 or more a row."""
         dtype, spare = log_probabilities.dtype, -keras.ops.shape(labels)[0] % _LABEL_MULTIPLE
         labels = tf.transpose(tf.pad(labels, [[0, spare], [0, 0]], constant_values=PADDING))
         rows, length = keras.ops.shape(labels)

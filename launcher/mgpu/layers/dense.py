@@ -35,7 +35,7 @@ class Dense(Part):
         return product, None if self.bias is None else self.bias.value
 
     def whole(self, x: tf.Tensor) -> tf.Tensor:
-        """In float32."""
+        """The product plus the bias, in float32."""
         return biased(*self.apart(x))
 
 

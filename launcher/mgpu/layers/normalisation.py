@@ -12,7 +12,7 @@ _EPSILON = 1e-5
 
 
 def normalised(x: tf.Tensor, gain: tf.Tensor, offset: tf.Tensor) -> tf.Tensor:
-    """Over the last axis."""
+    """Normalises over the last axis."""
     x -= tf.reduce_mean(x, -1, keepdims=True)
     return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + _EPSILON) * gain + offset
 

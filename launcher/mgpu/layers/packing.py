@@ -30,7 +30,7 @@ class Packing:
             [like[index].shape[-1] for index in group if len(group) > 1] for group in self._groups
         ]
         self.specs = [tf.TensorSpec(x.shape, x.dtype) for x in self.pack(like)]
-        """Of the packed tensors."""
+        """The shapes and types of the packed tensors."""
 
     def pack(self, tensors: Sequence[tf.Tensor]) -> Tensors:
         return [

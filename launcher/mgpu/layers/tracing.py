@@ -13,6 +13,8 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Options:
+    """The choices that layers consult while they are traced."""
+
     training: bool = True
     """Whether a gradient will be taken."""
     fuse: bool = True
@@ -74,7 +76,7 @@ def ancestors(tensors: Iterable[tf.Tensor], stop: Iterable[tf.Operation] = ()) -
 
 
 def wide(x: tf.Tensor) -> tf.Tensor:
-    """In at least float32, for sums and point-wise arithmetic."""
+    """`x` in at least float32, for sums and point-wise arithmetic."""
     return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
 
 

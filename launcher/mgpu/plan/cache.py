@@ -32,6 +32,8 @@ _PACKAGE = Path(mgpu.__file__).parent
 
 
 class Survey(BaseModel):
+    """A model's profile, with the files and variables that tracing it read."""
+
     profile: Profile
     inputs: Inputs
 
@@ -61,7 +63,7 @@ def plan_path(problem: Problem, hardware: Hardware) -> Path:
 
 
 def rates_path(cores: int, precision: str) -> Path:
-    """For this processor, timed on that many cores."""
+    """Where this processor's rates lie, as timed on that many cores."""
     processor = sorted(set(re.findall(r"(?m)^(?:model name|CPU part).*", Path("/proc/cpuinfo").read_text())))
     kernels = version("tensorflow"), fast_kernels()
     return cache_path("rates", _own_code(), platform.node(), processor, kernels, cores, precision)

@@ -9,7 +9,7 @@ from mgpu.plan.search import Estimate, best_for, ranked
 
 
 def most_communicators(choice: Choice) -> int:
-    """Of any one rank. The engine opens one for all ranks, and one for each other group that exchanges."""
+    """The most that one rank joins. The engine opens one for all ranks, and one for each other group."""
     layout = choice.layout
     groups: set[tuple[int, ...]] = {tuple(range(layout.ranks)), *layout.pairs()}
     groups.update(map(layout.vocab_group, range(layout.ranks)))

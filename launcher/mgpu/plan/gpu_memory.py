@@ -29,6 +29,8 @@ def _communicator_reserve(capability: float) -> int:
 
 @dataclass(frozen=True)
 class GpuMemory:
+    """The memory of a GPU that is left once CUDA's libraries have theirs."""
+
     shared: int
     """Bytes that the allocator and NCCL share."""
     per_communicator: int
@@ -46,12 +48,12 @@ class GpuMemory:
         return cls(min(gpu.shared for gpu in gpus), max(gpu.per_communicator for gpu in gpus), gpus[0].cap)
 
     def limit(self, communicators: int) -> int:
-        """The allocator's, on a rank that is a member of that many communicators."""
+        """The allocator's limit, on a rank that is a member of that many communicators."""
         left = max(self.shared - communicators * self.per_communicator, 0)
         return min(left, self.cap or left)
 
     def unplanned_limit(self, ranks: int) -> int:
-        """The allocator's, where it has to be set before the layout is known, as for a script."""
+        """The allocator's limit, where it has to be set before the layout is known, as for a script."""
         return self.limit(min(ranks - 1, 3))
 
     def with_larger_reserve(self) -> Self:

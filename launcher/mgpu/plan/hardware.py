@@ -26,6 +26,8 @@ _OPERATIONS_PER_LAUNCH = 10
 
 
 class Instance(Settings):
+    """A kind of GPU machine, by its published figures."""
+
     gpus: Count
     gpu: str
     capability: Positive = 8.0
@@ -57,28 +59,30 @@ class Instance(Settings):
 
 @dataclass(frozen=True)
 class Hardware:
+    """What the planner knows of the devices: their number, memory, speed and hosts."""
+
     count: int
     memory: int
-    """For the allocator of each device. On GPUs, a plan has a limit of its own, from `gpu_memory`."""
+    """The limit of each device's allocator. On GPUs, a plan has one of its own, from `gpu_memory`."""
     bfloat16: bool
-    """Whether it has instructions for it."""
+    """Whether the devices have instructions for bfloat16."""
     gpu: Instance | None = None
     """Where its speed is extrapolated from. None for this machine's processor, which is timed."""
     cores: tuple[int, ...] = ()
-    """All that CPU ranks share."""
+    """The cores that CPU ranks share."""
     hosts: tuple[int, ...] = ()
     """The devices on each host, if there are several."""
     network_gbps: float = 0
     """GB/s from one host to the others."""
     float16: bool = False
-    """Whether it is faster in that than in float32."""
+    """Whether the devices are faster in float16 than in float32."""
     gpu_memory: GpuMemory | None = None
 
     def with_gpu_memory(self, gpu_memory: GpuMemory) -> Self:
         return replace(self, gpu_memory=gpu_memory, memory=gpu_memory.unplanned_limit(self.count))
 
     def with_larger_reserve(self) -> Self:
-        """After NCCL ran out of memory."""
+        """Leaves NCCL more, after it ran out of memory."""
         assert self.gpu_memory is not None
         return self.with_gpu_memory(self.gpu_memory.with_larger_reserve())
 
@@ -95,7 +99,7 @@ def instances() -> dict[str, Instance]:
 
 
 def find_instance(name: str) -> Instance:
-    """One from the table, or from the user's file of that name."""
+    """An instance from the table, or from the user's file of that name."""
     if Path(name).is_file():
         try:
             return Instance.model_validate(parse_yaml(Path(name).read_bytes(), name))

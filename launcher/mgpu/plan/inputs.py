@@ -84,12 +84,12 @@ def _observe(log: str) -> None:
         elif flags & os.O_ACCMODE != os.O_WRONLY and not path.startswith(_KERNELS_OWN):
             note("read", _source(path), file_stamp(_source(path)))
 
-    class ObservedEnvironment(os._Environ):
+    class _ObservedEnvironment(os._Environ):
         def __getitem__(self, name: str) -> str:
             note("variable", name)
             return super().__getitem__(name)
 
-    os.environ.__class__ = ObservedEnvironment
+    os.environ.__class__ = _ObservedEnvironment
     sys.addaudithook(on_event)
 
 

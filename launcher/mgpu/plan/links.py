@@ -13,6 +13,8 @@ _ATTAINED, _LATENCY_SECONDS = 0.7, 2e-4
 
 
 class LinkCost(NamedTuple):
+    """The seconds that the network adds to each transfer, and to each byte."""
+
     latency: float = 0
     byte: float = 0
 
@@ -21,7 +23,7 @@ class LinkCost(NamedTuple):
 
 
 def _link(problem: Problem, groups: Iterable[tuple[int, ...]], collective: bool = True) -> LinkCost:
-    """For groups that all transfer at once. The busiest host decides."""
+    """The cost when all these groups transfer at once. The busiest host decides."""
     host_of = [host for host, count in enumerate(problem.hosts) for _ in range(count)]
     if not host_of:
         return LinkCost()

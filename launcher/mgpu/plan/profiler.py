@@ -21,11 +21,11 @@ from mgpu.worker.device_setup import set_up_device
 from mgpu.worker.job import Device
 
 _CORES = os.sched_getaffinity(0)
-"""Before the process confines itself to one rank's share, for timing."""
+"""These are read before the process confines itself to one rank's share, for timing."""
 
 
 class ProfileRequest(BaseModel):
-    """Each of the two files is written unless it exists."""
+    """What to profile, and the two files for the results. Each is written unless it exists."""
 
     recipe: Sections
     data: Path

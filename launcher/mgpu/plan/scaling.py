@@ -16,7 +16,7 @@ _BATCH_FACTORS = (2, 4, 8, 16, 32)
 
 
 def gain(estimate: Estimate) -> float:
-    """Over one such device with unlimited memory, on the same batches."""
+    """The speed-up over one such device with unlimited memory, on the same batches."""
     alone = replace(estimate.choice.problem, devices=1, memory=_UNLIMITED, pins=Parallel())
     return ranked(alone)[0].seconds / estimate.seconds
 

@@ -34,6 +34,8 @@ Sections = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Recipe:
+    """All the checked settings of a training, by section."""
+
     model: ModelSettings
     data: DataSettings
     train: Train

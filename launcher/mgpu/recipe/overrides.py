@@ -42,6 +42,8 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Resolved:
+    """A recipe with all its overrides applied, and where those came from."""
+
     recipe: Recipe
     overrides: Overrides = field(default_factory=dict)
     kept: dict[str, Any] = field(default_factory=dict)

@@ -80,6 +80,8 @@ class Settings(BaseModel):
 
 
 class ModelSettings(Settings):
+    """The base of a recipe's `model` section, to which each model adds its keys."""
+
     name: str
     """A bundled model, such as `nematus`, or your own as `module:function`."""
     import_from: AnyPath | None = None
@@ -87,6 +89,8 @@ class ModelSettings(Settings):
 
 
 class DataSettings(Settings):
+    """The base of a recipe's `data` section, to which each model adds its keys."""
+
     files: ClassVar[tuple[str, ...]] = ("train", "valid")
     """The keys that a resume compares by their files' contents, so that files may move."""
     scoring: ClassVar[tuple[str, ...]] = ()
@@ -108,6 +112,8 @@ class Sampling(Settings):
 
 
 class Train(Settings):
+    """The `train` section of a recipe: batches, optimizer, validation and checkpoints."""
+
     batch_size: Count = 80
     """Examples per update, over all devices. A short last batch is kept."""
     seed: Annotated[Natural, Field(lt=2**32)] = 1

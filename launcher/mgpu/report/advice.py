@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from mgpu.report.record import Record
 
 _WORTH_MENDING = 0.15
-"""Of the time. Below it, more devices help most."""
+"""If no cause takes this share of the time, more devices help most."""
 
 
 def _candidates(record: Record) -> Iterator[tuple[float, str]]:
-    """Each with the share of the time that it is about."""
+    """Gives each piece of advice with the share of the time that it is about."""
     plan, layout = record.plan, record.plan.layout
     idle, moving, reading = (record.share(kind) for kind in ("idle", "communication", "input"))
     larger = "Raise train.batch_size in a new run, if the model trains as well with it."

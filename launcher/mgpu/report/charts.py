@@ -13,6 +13,8 @@ _MOST_POINTS = 400
 
 
 class Bar(NamedTuple):
+    """One rectangle in a row of a bar chart."""
+
     start: float
     length: float
     kind: str

@@ -28,6 +28,8 @@ class _Line(BaseModel):
 
 @dataclass(frozen=True)
 class Record:
+    """A run's plan, losses, memory peaks and timeline."""
+
     name: str
     plan: Report
     training: np.ndarray
@@ -68,10 +70,10 @@ class Record:
 
     @property
     def steady(self) -> np.ndarray:
-        """Without the first step, which compiles."""
+        """The rows of `training` without the first step, which compiles."""
         return self.training[1:] if len(self.training) > 1 else self.training
 
     def share(self, kind: Kind) -> float:
-        """Of all devices' time."""
+        """The share of all devices' time that is of this kind."""
         ranks = self.timeline.seconds if self.timeline else []
         return sum(own.get(kind, 0) for own in ranks) / (sum(sum(own.values()) for own in ranks) or 1)

@@ -33,7 +33,7 @@ class Marker(BaseModel):
     data: str = ""
     """The digest of all the prepared data."""
     training: str | None = None
-    """The same without the validation data."""
+    """The digest without the validation data."""
     overrides: Overrides | None = None
     scale: str = ""
     """Identifies how validation scores. Two scores compare only if they have the same scale."""
@@ -53,7 +53,7 @@ def read_marker(run: Path) -> Marker | None:
 
 
 def stored_sections(run: Path) -> Sections:
-    """As plain data: checking it as a recipe would import the module that it names."""
+    """The run's recipe as plain data: checking it would import the module that it names."""
     path = run / "recipe.yaml"
     try:
         stored = parse_yaml(read_small(path), path)
@@ -112,6 +112,8 @@ class Saved:
 
 
 class RunFolder:
+    """A folder that has been checked as fit for a launch to write into."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.checkpoints = Checkpoints(self.path / "checkpoints")

@@ -8,6 +8,8 @@ _SMALLEST = 2.0**-24
 
 @dataclass
 class LossScale:
+    """The factor on the loss, which halves at an overflow and doubles after many good steps."""
+
     value: float = 2.0**12
     good_steps: int = 0
 

@@ -27,6 +27,8 @@ def _happened(line: bytes, progress: Progress) -> bool:
 
 
 class Metrics:
+    """Appends each step's and each validation's figures to both logs."""
+
     def __init__(self, run: Path, progress: Progress) -> None:
         """What came after the checkpoint of `progress` is redone, so it moves to a file of its own."""
         path = run / "metrics.jsonl"

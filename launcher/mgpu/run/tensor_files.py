@@ -69,6 +69,8 @@ def fill(path: Path, shapes: Shapes, ranges: Iterable[Range]) -> list[Sum]:
 
 
 class TensorFile:
+    """A safetensors file of float32 tensors, open for reading."""
+
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise Damaged(path, "is missing")

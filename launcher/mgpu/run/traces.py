@@ -10,6 +10,8 @@ TIMELINE, TRACE = "timeline.json", "trace.json"
 
 
 class Span(BaseModel):
+    """An event for a stretch of one rank's time."""
+
     name: str
     cat: Kind
     ph: Literal["X"] = "X"
@@ -18,10 +20,12 @@ class Span(BaseModel):
     tid: int = 0
     ts: FiniteFloat
     dur: FiniteFloat
-    """Both in microseconds."""
+    """The start and the duration are in microseconds."""
 
 
 class Label(BaseModel):
+    """An event that names a rank's row."""
+
     name: Literal["process_name"] = "process_name"
     ph: Literal["M"] = "M"
     pid: int
@@ -29,8 +33,10 @@ class Label(BaseModel):
 
 
 class Trace(BaseModel):
+    """The contents of either file."""
+
     traceEvents: list[Span | Label]
     step: int
-    """The last one that it shows."""
+    """The last step that it shows."""
     seconds: list[dict[Kind, FiniteFloat]]
-    """Each rank's, over the steps of this launch but the first."""
+    """Each rank's time by kind, over the steps of this launch but the first."""

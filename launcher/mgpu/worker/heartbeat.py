@@ -18,11 +18,13 @@ One that is joining falls silent, since MPI's start holds Python's lock until al
 WORLD = "mgpu/comm/world.py"
 """A rank that is in this file waits for the others."""
 _IDLE_SHARE = 0.02
-"""Of a core."""
+"""A rank that uses less of a core than this does nothing."""
 _SHOWN_FRAMES = 8
 
 
 class Heartbeat:
+    """A thread that regularly reports this rank's state and stack to the launcher."""
+
     def __init__(self, report: Callable[..., None], rank: int, seconds: float) -> None:
         self.mark: Callable[[], object] = lambda: None
         """Its value changes whenever the rank gets further."""
@@ -34,7 +36,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def patient(self) -> Iterator[None]:
-        """Around work that may rest for long, on a disk or on another program."""
+        """Surrounds work that may rest for long, on a disk or on another program."""
         before, self._patient = self._patient, True
         try:
             yield
@@ -43,7 +45,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
-        """Around the start of MPI."""
+        """Surrounds the start of MPI."""
         self._joining = True
         self._send("joining", "MainThread:\n  the start of MPI")
         yield
@@ -94,7 +96,7 @@ def _shown(name: str, calls: list[str]) -> str:
 
 
 def _cpu_seconds(ignored: set[int | None]) -> float:
-    """Of this process's other threads and of its descendants, such as a compiler or the scorer."""
+    """The time used by this process's other threads and its descendants, such as a compiler or the scorer."""
     process = psutil.Process()
     total = sum(t.user_time + t.system_time for t in process.threads() if t.id not in ignored)
     total += sum(process.cpu_times()[2:4])

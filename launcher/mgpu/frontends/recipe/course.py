@@ -11,6 +11,8 @@ from mgpu.run.checkpoints import Progress
 
 
 class Course:
+    """The steps at which a run validates and ends."""
+
     def __init__(self, settings: Train, training: Examples, validates: bool, until: int | None) -> None:
         self.per_epoch = steps_per_epoch(training, settings.batch_size)
         self.last = min(until or settings.max_steps, settings.max_steps, settings.max_epochs * self.per_epoch)

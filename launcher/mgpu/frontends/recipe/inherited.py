@@ -30,7 +30,7 @@ def _base_rows(own: Vocabulary, base: Vocabulary, count: int, base_count: int) -
 
 
 class Inherited:
-    """`read` is a `Reader`. It works on ranges of whole tensors, so every layout gets the same weights."""
+    """Reads the base's weights as ranges of this model's whole tensors, so every layout gets the same."""
 
     def __init__(
         self, task: Task, data: Path, run: Path, checkpoint: Path, shapes: Shapes, fresh: Reader

@@ -32,6 +32,8 @@ class _Remark(NamedTuple):
 
 
 class Loop:
+    """Drives a `Trainer` from its last checkpoint to the end of a launch."""
+
     def __init__(
         self,
         trainer: Trainer,

@@ -11,7 +11,7 @@ from mgpu.model import Examples
 
 
 class ValidationFeed:
-    """Examples no longer than training's go in batches of the usual size, and others in smaller ones.
+    """Batches the validation data, in smaller batches where examples are longer than training's.
 
     Where each shape costs a compilation, both kinds are padded to their longest.
     """
@@ -40,7 +40,7 @@ class ValidationFeed:
                 add(lengths, size, np.split(indices, range(size, len(indices), size)))
 
     def batches(self) -> Iterator[Batch]:
-        """Every example once."""
+        """Gives every example once."""
         for feed, batches in self._groups:
             yield from (feed.batch(self._examples, indices, step=0) for indices in batches)
 

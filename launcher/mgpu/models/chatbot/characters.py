@@ -33,6 +33,8 @@ def _codes(passage: str) -> np.ndarray:
 
 
 class Characters:
+    """The known characters, each with its position as its id."""
+
     def __init__(self, known: str) -> None:
         self.known = known
         self._ids = np.full(0x110000, -1, np.int32)
@@ -40,7 +42,7 @@ class Characters:
 
     @classmethod
     def build(cls, passages: Iterable[str]) -> Self:
-        """Commonest first."""
+        """Numbers the passages' characters, commonest first."""
         counts: Counter[int] = Counter()
         for passage in passages:
             found = np.bincount(_codes(passage))
@@ -58,6 +60,6 @@ class Characters:
         (folder / _FILE).write_text(json.dumps(list(self.known)))
 
     def encode(self, passage: str) -> np.ndarray:
-        """Without the characters that are not known."""
+        """Leaves out the characters that are not known."""
         ids = self._ids[_codes(passage)]
         return ids[ids >= 0]

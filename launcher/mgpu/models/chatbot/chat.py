@@ -24,6 +24,8 @@ _COLDEST = 1e-6
 
 
 class Chat(Generator):
+    """Replies to the user's lines, and keeps the conversation in the model's state."""
+
     def __init__(self, characters: Characters, trained: Trained) -> None:
         self._characters, self._predict = characters, Predictor(trained)
         self.functions = {"advance": self._predict.advance}

@@ -8,6 +8,8 @@ from mgpu.recipe.settings import Amount, Count, DataSettings, InputPath, ModelSe
 
 
 class Model(ModelSettings):
+    """The `model` section of a chatbot recipe."""
+
     model: Literal["gru", "lstm"] = "gru"
     """The kind of cell."""
     rnn_size: Count = 1500
@@ -17,6 +19,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a chatbot recipe."""
+
     train: InputPath | None = None
     """A folder of UTF-8 `.txt` and `.bz2` files, or one file. A turn is a line that starts with `> `."""
     valid: InputPath | None = None

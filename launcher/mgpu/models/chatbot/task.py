@@ -19,6 +19,8 @@ _NAMED = 10
 
 
 class Chatbot(Task):
+    """A recurrent model that predicts the next character of a conversation."""
+
     generation = Generation
 
     def __init__(self, model: Model, data: Data) -> None:

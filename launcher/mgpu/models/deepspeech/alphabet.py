@@ -24,7 +24,7 @@ def is_punctuation(character: str) -> bool:
 
 @dataclass(frozen=True)
 class Alphabet:
-    """A character's id is its position. CTC's blank follows the last. Only what it lacks is ever folded."""
+    """The characters, numbered by position, with CTC's blank last. Only what it lacks is ever folded."""
 
     characters: str
     fold_case: bool = False

@@ -13,6 +13,8 @@ _DETAILED = 30
 
 
 class Census:
+    """Counts the transcripts' characters, and finds those that an alphabet lacks."""
+
     def __init__(self, clips: Iterable[Clip]) -> None:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
@@ -22,7 +24,7 @@ class Census:
                 self._first = dict.fromkeys(clip.transcript, clip.where) | self._first
 
     def _missing(self, alphabet: Alphabet) -> list[str]:
-        """Commonest first."""
+        """The characters that the alphabet cannot spell, commonest first."""
         return [char for char, _ in self._counts.most_common() if alphabet.spelling(char) is None]
 
     def extended(self, alphabet: Alphabet) -> Alphabet:

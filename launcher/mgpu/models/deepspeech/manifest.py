@@ -16,7 +16,7 @@ from mgpu.errors import InputError
 
 _COMMON_VOICE = ("path", "sentence")
 _COLUMNS = (("wav_filename", "transcript"), _COMMON_VOICE, ("filename", "text"))
-"""Of the audio and the text: in DeepSpeech, in Common Voice, and in its first release."""
+"""The columns of the audio and the text: in DeepSpeech, in Common Voice, and in its first release."""
 _CHAPTER = ".trans.txt"
 _PREAMBLE = 20
 """Lines among which the header is sought."""
@@ -24,6 +24,8 @@ _PREAMBLE = 20
 
 @dataclass(frozen=True, slots=True)
 class Clip:
+    """An audio file with its transcript."""
+
     audio: Path
     transcript: str
     where: str

@@ -57,6 +57,8 @@ class Clipped(Part):
 
 
 class Classes(Part):
+    """The output layer: each frame's log-probabilities of the characters and the blank."""
+
     def __init__(self, model: Model, count: int) -> None:
         super().__init__("layer6")
         self.dense = Dense("layer6.dense", model.n_hidden, count)

@@ -24,6 +24,8 @@ Tables = Annotated[tuple[InputPath, ...], Field(min_length=1), BeforeValidator(_
 
 
 class Model(ModelSettings):
+    """The `model` section of a DeepSpeech recipe."""
+
     n_hidden: Count = 2048
     """Width of every layer."""
     relu_clip: Positive = 20.0
@@ -39,6 +41,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a DeepSpeech recipe."""
+
     files = (*DataSettings.files, "alphabet_config_path")
     scoring: ClassVar[tuple[str, ...]] = ("fold_case", "fold_punctuation")
 

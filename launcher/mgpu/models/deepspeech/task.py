@@ -21,7 +21,7 @@ _FRAME_MULTIPLE = 8
 
 
 class Clips(Examples):
-    """`features` is [time, rows, 26], `frames` marks its real times, and `labels` is [characters, rows]."""
+    """Clips as [time, rows, 26] `features`, their mask `frames`, and [characters, rows] `labels`."""
 
     def __init__(self, folder: Path, split: str, order: Literal["shortest first", "shuffled"]) -> None:
         self.order, self.sort_window = order, 20
@@ -42,6 +42,8 @@ class Clips(Examples):
 
 
 class DeepSpeech(Task):
+    """Speech recognition by dense layers and an LSTM, trained with CTC."""
+
     metrics: ClassVar = {"wer": "lowest", "cer": "lowest"}
     decoding, generation = Evaluation, Decoding
     inexact = (".features",)

@@ -20,9 +20,9 @@ from mgpu.models.deepspeech.settings import Decoding
 
 _ROWS = 16
 _LONGEST = 1800
-"""Seconds in a clip to transcribe."""
+"""A clip to transcribe may last this many seconds."""
 _FRAMES = 16_000
-"""In a batch of several clips, with its padding."""
+"""A batch of several clips has at most this many, with its padding."""
 
 
 def _require_short(path: Path) -> None:
@@ -53,6 +53,8 @@ def _batches(clips: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
 
 
 class Transcriber(Generator):
+    """Turns audio into text, greedily or by beam search."""
+
     def __init__(self, alphabet: Alphabet, trained: Trained) -> None:
         def listen(features: tf.Tensor) -> dict[str, tf.Tensor]:
             return {"log_probabilities": trained.values({"features": features})["log_probabilities"]}
@@ -93,7 +95,7 @@ class Transcriber(Generator):
         yield from (f"{line}\n" for line in self._transcribe(map(features.of_file, paths), options))
 
     def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
-        """Of every clip with sound and a transcript, however long. Each listed clip has an output."""
+        """Scores every clip with sound and a transcript, however long. Each listed clip has an output."""
         references: list[str] = []
 
         def listed() -> Iterator[np.ndarray]:

@@ -22,7 +22,7 @@ def stack(embedding: Table, layers: Sequence[Recurrent], softmax: Softmax) -> Ne
 
 
 class Predictor:
-    """A state is that of all layers as one array: [tensors, rows, units]."""
+    """Predicts the next id, from the state of all layers as one [tensors, rows, units] array."""
 
     def __init__(self, trained: Trained) -> None:
         layers = trained.carrying

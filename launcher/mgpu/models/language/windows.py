@@ -17,7 +17,7 @@ def check_length(source: Path, count: int, length: int) -> None:
 
 
 class Windows(Examples):
-    """Fields are [time, rows]. Text after the last whole window is not used."""
+    """Consecutive windows of a text, as [time, rows] fields. What follows the last whole one is not used."""
 
     def __init__(self, path: Path, length: int, order: Literal["shuffled", "streams"] = "shuffled") -> None:
         self._ids, self._length, self.order = map_ids(path), length, order

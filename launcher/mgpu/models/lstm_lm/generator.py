@@ -14,6 +14,8 @@ from mgpu.models.lstm_lm.settings import Generation
 
 
 class Continuer(Generator):
+    """Samples words until each given line ends."""
+
     def __init__(self, dictionary: Dictionary, trained: Trained) -> None:
         self._dictionary, self._predict = dictionary, Predictor(trained)
         self.functions = {"advance": self._predict.advance}

@@ -8,6 +8,8 @@ from mgpu.recipe.settings import Count, DataSettings, Fraction, InputFile, Model
 
 
 class Model(ModelSettings):
+    """The `model` section of a language model's recipe."""
+
     vocab_size: Annotated[Count, Field(ge=4)] = 32_000
     """Rows of each table. Rarer words become unknown."""
     embedding_size: Count = 512
@@ -31,6 +33,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a language model's recipe."""
+
     train: InputFile | None = None
     """Tokenised UTF-8 text. Without it, Python's own help pages serve as a sample."""
     valid: InputFile | None = None

@@ -15,6 +15,8 @@ from mgpu.models.lstm_lm.settings import Data, Generation, Model
 
 
 class LstmLm(Task):
+    """A stack of LSTMs that predicts the next word."""
+
     generation = Generation
 
     def __init__(self, model: Model, data: Data) -> None:

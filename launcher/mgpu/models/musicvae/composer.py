@@ -53,6 +53,8 @@ def _first_window(path: Path) -> np.ndarray:
 
 
 class Composer(Generator):
+    """Decodes latent vectors into MIDI files."""
+
     def __init__(self, model: Model, trained: Trained) -> None:
         def encode(tokens: tf.Tensor) -> dict[str, tf.Tensor]:
             return {"z": trained.layers["latent"].mean.whole(trained.values({"tokens": tokens})["piece"])}

@@ -49,6 +49,8 @@ class Encoder(Part):
 
 
 class BarEncoder(Encoder):
+    """Sums up each bar's tokens as one vector."""
+
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
         parts = [
             tf.one_hot(_folded(tokens[..., i]), size, dtype=self.compute_dtype)
@@ -59,6 +61,8 @@ class BarEncoder(Encoder):
 
 
 class Latent(Part):
+    """Draws the latent vector from the distribution that a piece's encoding gives."""
+
     def __init__(self, model: Model) -> None:
         super().__init__("latent")
         shape = (2 * model.enc_rnn_size[-1], model.z_size)
@@ -97,6 +101,8 @@ class Stack(Part):
 
 
 class Conductor(Stack):
+    """Unfolds the latent vector into one vector for each bar."""
+
     def __init__(self, model: Model) -> None:
         super().__init__("conductor", model.z_size, 1, model.dec_rnn_size, steady=False)
 
@@ -106,6 +112,8 @@ class Conductor(Stack):
 
 
 class Decoder(Stack):
+    """Predicts one instrument's tokens in a bar from that bar's vector."""
+
     def __init__(self, model: Model, instrument: int) -> None:
         self.instrument, self.size, width = instrument, SIZES[instrument], model.dec_rnn_size[-1]
         super().__init__(INSTRUMENTS[instrument], width, self.size, model.dec_rnn_size, steady=True)
@@ -118,18 +126,20 @@ class Decoder(Stack):
         return self.output_layer.whole(x), states
 
     def call(self, bars: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
-        """Folded logits."""
+        """Returns the logits, with bars folded into the rows."""
         previous = tf.pad(tokens[:-1, :, self.instrument], [[1, 0], [0, 0]], constant_values=PADDING)
         bars = tf.reshape(bars, [-1, bars.shape[-1]])
         return self.logits(_folded(previous), bars, self.starts(bars))[0]
 
 
 def targets(tokens: tf.Tensor) -> Tensors:
-    """Each instrument's, folded like its logits."""
+    """Each instrument's tokens, folded like its logits."""
     return [_folded(x) for x in tf.unstack(tokens, axis=-1)]
 
 
 class Cost(Part):
+    """Each example's reconstruction loss, plus its weighted divergence beyond the free bits."""
+
     def __init__(self, model: Model) -> None:
         super().__init__("cost")
         self.free, self.beta, self.rate = model.free_bits * math.log(2), model.max_beta, model.beta_rate

@@ -52,7 +52,7 @@ NOTE, TEMPO, METRE = (
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """`notes`, `tempos` and `metres` are arrays of NOTE, TEMPO and METRE, in any order."""
+    """A piece of music, as arrays of NOTE, TEMPO and METRE in any order."""
 
     name: str
     notes: np.ndarray

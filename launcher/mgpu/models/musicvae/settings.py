@@ -11,6 +11,8 @@ Sizes = Annotated[tuple[Count, ...], Field(min_length=1)]
 
 
 class Model(ModelSettings):
+    """The `model` section of a MusicVAE recipe."""
+
     z_size: Count = 512
     """Width of the latent vector."""
     enc_rnn_size: Sizes = (1024,)
@@ -26,6 +28,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a MusicVAE recipe."""
+
     train: InputPath | None = None
     """A folder of MIDI files, or a TFRecord of NoteSequences."""
     valid: InputPath | None = None

@@ -15,7 +15,7 @@ _SHAPE = (trios.BARS * trios.STEPS, len(trios.SIZES))
 
 
 class Trios(Examples):
-    """`tokens` is [time, rows, instrument]."""
+    """Stored windows of trios, as the [time, rows, instrument] field `tokens`."""
 
     def __init__(self, path: Path) -> None:
         self._windows = np.memmap(path, np.int16, "r").reshape(-1, *_SHAPE)
@@ -28,6 +28,8 @@ class Trios(Examples):
 
 
 class MusicVae(Task):
+    """A hierarchical variational autoencoder of trios."""
+
     generation = Generation
 
     def __init__(self, model: Model, data: Data) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 """The scripts that are written without spaces between words."""
 _UNSPACED_SHARE = 0.2
-"""Of all letters. It is low because one Latin name has as many letters as several Chinese words."""
+"""Their least share of all letters, low since a Latin name has as many letters as several Chinese words."""
 _CHINESE_SHARE = 0.9
 """Han characters among those of the unspaced scripts. Japanese has far fewer."""
 _ORDER = 4

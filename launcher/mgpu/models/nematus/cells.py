@@ -17,7 +17,7 @@ Term = tuple[tf.Tensor, tf.Tensor, tf.Tensor | None, tf.Tensor | None]
 
 
 class Start(keras.Initializer):
-    """Orthogonal if each of the `parts` side by side is square, else N(0, 0.01 squared)."""
+    """Nematus's initializer: orthogonal if each of the `parts` is square, else N(0, 0.01 squared)."""
 
     def __init__(self, parts: int = 1, seed: int | None = None) -> None:
         self.parts, self.seed = parts, seed
@@ -167,7 +167,7 @@ class Transition(Cell):
 
 
 class EncoderCell(Transition):
-    """Takes embeddings and their mask. The state is zero on padding."""
+    """The encoder's step, which takes embeddings and their mask. The state is zero on padding."""
 
     def __init__(self, name: str, model: Model) -> None:
         # The original also gives the later cells biases, which it never uses.
@@ -182,7 +182,7 @@ class EncoderCell(Transition):
 
 
 class DecoderCell(Transition):
-    """Attends after its first GRU. Its context has `keys`, `values` and `mask`: [rows, source, ...]."""
+    """The decoder's step, which attends after its first GRU to [rows, source] `keys`, `values` and `mask`."""
 
     def __init__(self, name: str, model: Model) -> None:
         super().__init__(name, model, model.rnn_dec_base_transition_depth, later_biases=True)

@@ -67,7 +67,7 @@ def store(folder: Path, split: str, text: ParallelText, maxlen: int) -> str:
 
 
 class Pairs(Examples):
-    """Fields are [time, rows]. `previous` is `target` one step late, and starts with a zero vector."""
+    """Sentence pairs as [time, rows] fields. `previous` is `target` one step late, after a zero vector."""
 
     def __init__(self, folder: Path, split: str, sort_window: int) -> None:
         self.sort_window = sort_window

@@ -15,6 +15,8 @@ _SOURCE_MULTIPLE = 8
 
 
 class Encoder(keras.Layer):
+    """Reads the source sentence in one direction."""
+
     def __init__(self, name: str, model: Model, reverse: bool) -> None:
         super().__init__(name=name)
         self.cell, self.size, self.reverse = EncoderCell(name, model), model.state_size, reverse
@@ -58,6 +60,8 @@ def _by_row(x: tf.Tensor) -> tf.Tensor:
 
 
 class Decoder(keras.Layer):
+    """Reads the target sentence so far, attending to the source at each word."""
+
     def __init__(self, model: Model) -> None:
         super().__init__(name="decoder")
         self.cell = DecoderCell("decoder", model)
@@ -78,6 +82,8 @@ class Decoder(keras.Layer):
 
 
 class Readout(keras.Layer):
+    """Joins the previous word, the decoder's state and its context into the softmax's input."""
+
     def __init__(self, model: Model) -> None:
         super().__init__(name="readout")
         width, size = model.embedding_size, model.state_size

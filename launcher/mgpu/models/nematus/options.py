@@ -39,7 +39,7 @@ KEYS = {
     "tie_encoder_decoder_embeddings": "model.tie_encoder_decoder_embeddings",
 }
 DEFAULTS = {"model.state_size": 1000, "data.maxlen": 100}
-"""Where Nematus's differ from ours."""
+"""Nematus's defaults, where they differ from ours."""
 
 FILES = {
     "data.train": ("datasets", "source_dataset", "target_dataset"),

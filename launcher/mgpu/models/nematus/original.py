@@ -17,6 +17,8 @@ _PROGRAM = re.compile(r"(.*/)?(train|nmt)\.py|nematus\.train", re.DOTALL)
 
 @dataclass(frozen=True)
 class Option:
+    """One option of a Nematus training, as the user wrote it."""
+
     spelling: str
     values: list[Any]
     """`[True]` for a bare flag."""
@@ -27,8 +29,10 @@ class Option:
 
 @dataclass
 class Original:
+    """The options of a Nematus training, and what could not be read of them."""
+
     options: dict[str, Option] = field(default_factory=dict)
-    """By their latest name."""
+    """Each goes by its latest name."""
     lost: list[str] = field(default_factory=list)
     folder: Path = Path()
     """Where the script's `cd` has led."""

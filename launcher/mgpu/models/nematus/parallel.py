@@ -17,6 +17,8 @@ _PREAMBLE = 20
 
 
 class ParallelText:
+    """Sentences and their translations, read from the files at each use."""
+
     def __init__(self, files: Sequence[Path], columns: Columns = None) -> None:
         self.files, self._columns = files, columns
 
@@ -25,7 +27,7 @@ class ParallelText:
 
     @cached_property
     def count(self) -> int:
-        """Of pairs. Reads and checks all of the text."""
+        """The number of pairs. Counting reads and checks all of the text."""
         if len(self.files) == 2:
             return _count_pairs(self.files)
         return max((number for number, pair in enumerate(self._rows(), 1) if any(pair)), default=0)

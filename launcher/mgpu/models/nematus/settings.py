@@ -40,6 +40,8 @@ Tokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
 
 
 class Model(ModelSettings):
+    """The `model` section of a Nematus recipe."""
+
     source_vocab_size: TableSize | None = None
     """Rows of the source table; by default the dictionary's size. Higher ids become unknown."""
     target_vocab_size: TableSize | None = None
@@ -75,6 +77,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a Nematus recipe."""
+
     files = (*DataSettings.files, "dictionaries")
     scoring: ClassVar[tuple[str, ...]] = ("bleu_tokenizer",)
 

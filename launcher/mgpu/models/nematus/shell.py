@@ -35,12 +35,16 @@ _NESTING |= dict.fromkeys(["fi", "esac", "done", "}"], -1)
 
 @dataclass(frozen=True)
 class Command:
+    """One command of a script, with its variables expanded."""
+
     words: list[str]
     folder: Path
     """Where `cd` has led, from wherever the script is started."""
 
 
 class Script:
+    """Follows a script's variables, `cd` and includes, to collect its commands."""
+
     def __init__(self, path: Path) -> None:
         self.commands: list[Command] = []
         self.unread: list[str] = []

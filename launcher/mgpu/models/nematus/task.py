@@ -19,6 +19,8 @@ from mgpu.models.nematus.words import Subwords, Words
 
 
 class Nematus(Task):
+    """Translation by a GRU encoder and decoder with attention."""
+
     metrics: ClassVar = {"bleu": "highest", "chrf": "highest"}
     decoding, generation = Evaluation, Decoding
 

@@ -24,13 +24,15 @@ from mgpu.models.nematus.words import Subwords, Words
 _WINDOW = 2000
 """Lines that are sorted by length together."""
 _BATCH = 4096
-"""Source tokens times the beam's size."""
+"""A batch has at most this many source tokens times the beam's size."""
 _LONGEST = 1000
 """Tokens in a line that is translated whole."""
 _FULL_STOPS = (".", "!", "?", "\N{IDEOGRAPHIC FULL STOP}")
 
 
 class Translator(Generator):
+    """Translates lines by beam search, in batches of similar length."""
+
     def __init__(self, folder: Path, trained: Trained, data: Data) -> None:
         self._source, self._target = (Words.read(folder, side) for side in SIDES)
         self._data, self._subwords = data, Subwords(folder)
@@ -41,7 +43,7 @@ class Translator(Generator):
         return (f"{line}\n" for line in self._translate(sentence_groups(inputs, _WINDOW), options.beam_size))
 
     def score(self, files: Sequence[Path], examples: Examples, options: Decoding) -> Scored:
-        """Of every line, also those too long to train on."""
+        """Scores every line, also those too long to train on."""
         text = ParallelText(files, self._data.columns)
         references = bleu.references(text)
         outputs = list(self._translate([list(text.sentences(0))], options.beam_size))

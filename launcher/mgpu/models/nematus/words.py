@@ -15,7 +15,7 @@ from mgpu.models.nematus.parallel import ParallelText
 
 _FILE = "subwords.model"
 _MOST_LINES = 1_000_000
-"""Of each side, spread evenly. The learner keeps them in memory."""
+"""Subwords are learnt from this many lines of each side, spread evenly. They are kept in memory."""
 
 
 def given_dictionary(path: Path) -> Dictionary:
@@ -75,7 +75,7 @@ def extend_subwords(folder: Path, text: Iterable[list[str]]) -> None:
 
 
 class Subwords:
-    """Without learnt subwords, text is taken as it is, and any `@@` marks in it are undone."""
+    """Splits and joins subwords. Without learnt ones, text is taken as it is, and `@@` marks are undone."""
 
     def __init__(self, folder: Path) -> None:
         path = folder / _FILE
@@ -93,6 +93,8 @@ def unmarked(tokens: list[str]) -> str:
 
 
 class Words:
+    """The dictionary and the subwords of one language."""
+
     def __init__(self, dictionary: Dictionary, subwords: Subwords) -> None:
         self.dictionary, self._subwords = dictionary, subwords
 

@@ -20,6 +20,8 @@ from mgpu.models.wavenet.waves import quantise, restore
 
 
 class Synthesiser(Generator):
+    """Continues a recording, or silence, and writes wav files."""
+
     def __init__(self, model: Model, data: Data, trained: Trained) -> None:
         self._model, self._data, self._trained = model, data, trained
         self.functions = {

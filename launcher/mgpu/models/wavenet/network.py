@@ -43,6 +43,8 @@ def _plus(product: tf.Tensor, bias: tf.Tensor | None, x: tf.Tensor | None, dtype
 
 
 class Entry(Part):
+    """The first causal convolution, over one-hot samples."""
+
     def __init__(self, model: Model, count: int) -> None:
         super().__init__("entry")
         self.bins, self.count, width = model.nb_output_bins, count, model.nb_filters
@@ -59,7 +61,7 @@ class Entry(Part):
 
 
 class Residual(Part):
-    """Takes and gives `x` and the float32 sum of skip outputs, leaving out whichever has no use."""
+    """A gated dilated convolution. It passes on `x` and the float32 sum of skip outputs, if each is used."""
 
     def __init__(self, name: str, model: Model, dilation: int, count: int, scored: int, last: bool) -> None:
         super().__init__(name)
@@ -93,6 +95,8 @@ class Residual(Part):
 
 
 class Head(Part):
+    """The dense layer between the residual blocks and the softmax."""
+
     def __init__(self, model: Model) -> None:
         super().__init__("head")
         self.dense = Dense("head.dense", model.nb_filters, model.nb_output_bins)

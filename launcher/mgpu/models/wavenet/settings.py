@@ -9,6 +9,8 @@ from mgpu.recipe.settings import Count, DataSettings, InputPath, ModelSettings, 
 
 
 class Model(ModelSettings):
+    """The `model` section of a WaveNet recipe."""
+
     nb_filters: Count = 256
     """Width of every block."""
     nb_output_bins: Annotated[Count, Field(ge=2, le=65536)] = 256
@@ -36,6 +38,8 @@ class Model(ModelSettings):
 
 
 class Data(DataSettings):
+    """The `data` section of a WaveNet recipe."""
+
     train: InputPath | None = None
     """A folder of `.wav`, `.flac` or `.mp3` files, or one file."""
     valid: InputPath | None = None

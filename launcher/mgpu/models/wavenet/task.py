@@ -16,7 +16,7 @@ from mgpu.models.wavenet.settings import Data, Generation, Model
 
 
 class Fragments(Examples):
-    """`samples` is [length, rows]. `target` has the samples that follow its last `scored`."""
+    """Fragments of audio as [length, rows] `samples`. `target` has those that follow the last `scored`."""
 
     def __init__(self, folder: Path, split: str, length: int, stride: int, scored: int) -> None:
         self._ids, self._length, self._scored = map_ids(folder / f"{split}.ids"), length, scored
@@ -34,6 +34,8 @@ class Fragments(Examples):
 
 
 class WaveNet(Task):
+    """Dilated causal convolutions that predict the next audio sample."""
+
     generation = Generation
     inexact = (".ids",)
     fixed_by_base = ("data.use_ulaw", "data.desired_sample_rate", "model.dilation_depth")

@@ -38,6 +38,8 @@ def _warn_once(text: str) -> None:
 
 
 class Checkpoints:
+    """The checkpoints of one run, by step."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -92,7 +94,7 @@ class Checkpoints:
         raise InputError("\n".join([*map(str, flaws.values()), advice]))
 
     def latest(self) -> Progress | None:
-        """Without reading its tensors."""
+        """The latest checkpoint's progress, found without reading its tensors."""
         self.require_reachable()
         return self._first(steps[::-1], lambda _: None)[0] if (steps := self.steps()) else None
 
@@ -156,7 +158,7 @@ class Checkpoints:
         self._prune(progress, keep)
 
     def update(self, progress: Progress, keep: int | None) -> None:
-        """For a checkpoint that has been validated since it was written."""
+        """Rewrites the progress of a checkpoint that has been validated since it was written."""
         path = self.path(progress.step)
         write_progress(path, progress, read_progress(path).format)
         sync(path)

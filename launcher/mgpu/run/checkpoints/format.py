@@ -24,7 +24,7 @@ FORMAT = 2
 WEIGHTS, CARRIED = "weights", "carried"
 
 Sums = dict[str, list[Sum]]
-"""By the kind of file."""
+"""The checksums of each kind of file."""
 
 _PROGRESS, _SUMS = "progress.json", "checksums.json"
 
