@@ -1,7 +1,7 @@
 /* Keeps mpirun's control port off the network, in a job on one host.
  *
  * mpirun listens on every address, without authentication, and has no setting against that.
- * Outside a container the keeper rebinds that socket, with a call that Docker's seccomp profile refuses.
+ * Outside a container the reaper rebinds that socket, with a call that Docker's seccomp profile refuses.
  */
 #define _GNU_SOURCE
 #include <errno.h>

@@ -8,7 +8,7 @@ from pathlib import Path
 from mgpu.cli.console import say
 from mgpu.errors import InputError
 from mgpu.files import write_whole
-from mgpu.models.nematus.import_config import carry_over
+from mgpu.models.nematus.import_config import import_config
 from mgpu.recipe.load import find, load
 from mgpu.recipe.template import one_line, render
 
@@ -22,7 +22,7 @@ def init(source: str, out: Path) -> None:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
         header = [line[1:].strip() for line in itertools.takewhile(lambda line: line[:1] == "#", lines)]
     else:
-        recipe, notes = carry_over(path)
+        recipe, notes = import_config(path)
         header = [f"The Nematus settings of {path.name}.", *notes]
     header += ["", GUIDE]
     if out == Path("-"):

@@ -14,7 +14,7 @@ from mgpu.errors import MgpuError
 _READER_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET, errno.EBADF)
 
 
-class _Forgiving(io.FileIO):
+class _LossyFile(io.FileIO):
     """Drops what it cannot write."""
 
     error: OSError | None = None
@@ -31,9 +31,9 @@ class _Forgiving(io.FileIO):
             return len(data)
 
 
-def _forgiving(stream: TextIO | None) -> tuple[TextIO, _Forgiving]:
+def _lossy(stream: TextIO | None) -> tuple[TextIO, _LossyFile]:
     """Python has no stream for a descriptor that was closed before it started."""
-    raw = _Forgiving(stream.fileno(), "w", closefd=False) if stream else _Forgiving(os.devnull, "w")
+    raw = _LossyFile(stream.fileno(), "w", closefd=False) if stream else _LossyFile(os.devnull, "w")
     encoding = stream.encoding if stream else None
     return io.TextIOWrapper(io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True), raw
 
@@ -41,8 +41,8 @@ def _forgiving(stream: TextIO | None) -> tuple[TextIO, _Forgiving]:
 @contextmanager
 def output_may_close() -> Iterator[None]:
     """Lasts for the rest of the process, so that the last message and the exit status are safe too."""
-    sys.stdout, results = _forgiving(sys.stdout)
-    sys.stderr, _ = _forgiving(sys.stderr)
+    sys.stdout, results = _lossy(sys.stdout)
+    sys.stderr, _ = _lossy(sys.stderr)
     try:
         yield
     except SystemExit as end:

@@ -11,7 +11,7 @@ from mgpu.cli import script
 from mgpu.cli.console import say
 from mgpu.cli.launch import run_folder
 from mgpu.cli.options import Options
-from mgpu.cluster import batch, resources, slurm
+from mgpu.cluster import batch, slurm
 from mgpu.cluster.remote import PYTHON
 from mgpu.errors import InputError
 from mgpu.files import unused
@@ -86,7 +86,7 @@ class Submission(Options):
             self.resolve(folder)
         given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
         gpus, cpus = (ranks, None) if self.gpus else (None, ranks)
-        wanted = resources.defaults(gpus, cpus, self.cap, given)
+        wanted = batch.default_resources(gpus, cpus, self.cap, given)
         run = folder.path
         directives = self._directives(run.name, resumes=not program)
 

@@ -69,7 +69,7 @@ def _roomiest_gpu(saved: Saved) -> Device | None:
     return None
 
 
-def _claim(gpu: Device | None) -> Device:
+def _set_up(gpu: Device | None) -> Device:
     """Sets up that GPU if TensorFlow can use it, else the CPU."""
     if gpu:
         with contextlib.suppress(InputError):
@@ -89,7 +89,7 @@ def _session(saved: Saved, gpu: Device | None) -> Iterator["InferenceSession"]:
     with open(os.devnull, "w") as nothing:  # As it loads, TensorFlow prints whatever its log level.
         os.dup2(nothing.fileno(), 2)
         try:
-            device = _claim(gpu)
+            device = _set_up(gpu)
             import tensorflow as tf
 
             from mgpu.inference.session import InferenceSession

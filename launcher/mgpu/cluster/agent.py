@@ -1,11 +1,11 @@
-"""The far end of `remote.call`: keeps one program, and ends it when the caller falls silent."""
+"""The far end of `remote.call`: runs one program, and ends it when the caller falls silent."""
 
 import contextlib
 import json
 import os
 import sys
 
-from mgpu.cluster.reaper import keep
+from mgpu.cluster.reaper import run_and_reap
 from mgpu.cluster.remote import EXIT
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     os.environ.update(request["environment"])
     with contextlib.suppress(OSError):  # The launcher says so, if the job needs a file that is not here.
         os.chdir(request["folder"])
-    status = keep(request["command"], request["patience"])
+    status = run_and_reap(request["command"], request["patience"])
     os.write(1, b"\n%b%d\n" % (EXIT, status))
 
 

@@ -33,8 +33,8 @@ def run(ranks: int, gpus: bool, arguments: list[str], seconds: int) -> subproces
             env=environment,
             start_new_session=True,
             errors="replace",
-        ) as keeper,
-        open(writing, "wb"),  # Closing it makes the keeper end the ranks.
+        ) as reaper,
+        open(writing, "wb"),  # Closing it makes the reaper end the ranks.
     ):
-        output, errors = keeper.communicate(timeout=seconds)
-    return subprocess.CompletedProcess(command, keeper.returncode, output, errors)
+        output, errors = reaper.communicate(timeout=seconds)
+    return subprocess.CompletedProcess(command, reaper.returncode, output, errors)

@@ -34,7 +34,7 @@ class _Host:
         return self.facts.name.partition(".")[0]
 
 
-def _survey(entries: list[Entry], gpus: bool, tasks: bool) -> list[_Host]:
+def _probe_hosts(entries: list[Entry], gpus: bool, tasks: bool) -> list[_Host]:
     """Tasks of srun that share a host count as one."""
     labels = [f"{entry.name} (task {n})" if tasks else entry.name for n, entry in enumerate(entries)]
     routes = {label: entry.route for label, entry in zip(labels, entries, strict=True) if entry.route}
@@ -140,7 +140,7 @@ def assemble(
     entries: list[Entry], tasks: bool, gpus: bool | None, total: int | None, cap: int | None
 ) -> tuple[list[Device], Hardware, str]:
     """The devices: for the ranks, for the planner, and in words. With `gpus` None, GPUs if there are any."""
-    hosts = _survey(entries or [Entry(socket.gethostname(), "")], gpus is not False, tasks)
+    hosts = _probe_hosts(entries or [Entry(socket.gethostname(), "")], gpus is not False, tasks)
     on_gpus = any(host.gpus for host in hosts) if gpus is None else gpus
     if on_gpus and not entries:
         devices.take_gpus(total or 1)  # It knows why there are too few.

@@ -60,7 +60,7 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def keep(command: list[str], patience: float | None = None) -> int:
+def run_and_reap(command: list[str], patience: float | None = None) -> int:
     """`patience` is for a caller on another host, which writes to the input all the time."""
     _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans come here, where they can be found.
     # A scheduler or systemd may signal every process, or all but the launcher. The ranks must live to save.
@@ -98,4 +98,4 @@ def keep(command: list[str], patience: float | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(run_and_reap(sys.argv[1:]))

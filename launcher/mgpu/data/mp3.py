@@ -6,7 +6,6 @@ stops early in one that was joined from several, or that has a variable rate and
 
 import mmap
 from pathlib import Path
-from typing import NamedTuple
 
 _KILOBITS_1 = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _KILOBITS_2 = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
@@ -16,14 +15,6 @@ _VERSIONS = {
     0b00: (_KILOBITS_2, (11025, 12000, 8000, 0), 576),
 }
 """MPEG 1, 2 and 2.5, by their code: the bit rates, the sample rates, and the samples in a frame."""
-
-
-class Length(NamedTuple):
-    """The samples that an MP3 file's frames hold."""
-
-    samples: int
-    declared: bool
-    """Whether the first frame states the length. If not, libsndfile's is an estimate."""
 
 
 def _frame(header: bytes) -> tuple[int, int] | None:
@@ -37,8 +28,8 @@ def _frame(header: bytes) -> tuple[int, int] | None:
     return (samples // 8 * bits // rate + padding, samples) if bits and rate else None
 
 
-def length(path: Path) -> Length:
-    """Counts up to the first bytes that are neither a frame nor a tag."""
+def length(path: Path) -> tuple[int, bool]:
+    """The samples in all frames, and whether the first states the length. If not, libsndfile's is a guess."""
     at = samples = 0
     declared = False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -52,4 +43,4 @@ def length(path: Path) -> Length:
             elif data[at : at + 3] == b"TAG":
                 at += 128
             else:
-                return Length(samples, declared)
+                return samples, declared  # These bytes are neither a frame nor a tag.

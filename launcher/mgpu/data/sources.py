@@ -131,7 +131,7 @@ def stamp(paths: Iterable[Path]) -> str:
     return total.hexdigest()
 
 
-class Originals:
+class SourceDigest:
     """A hash of the files that inexact data is made from, for a resume to compare."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The program of the ranks of `mgpu doctor`: claims a device, and reports on every kind of transfer."""
+"""The program of the ranks of `mgpu doctor`: sets up a device, and reports on every kind of transfer."""
 
 import gc
 import json

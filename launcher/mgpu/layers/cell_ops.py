@@ -52,7 +52,7 @@ class Taps:
         return y
 
 
-class Replay(Taps):
+class ReplayedTaps(Taps):
     """Runs a step again from its stored results. Only gradients cost anything."""
 
     def __init__(self, results: Iterable[tf.Tensor], join: Join | None) -> None:

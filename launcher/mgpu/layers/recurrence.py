@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from mgpu.compat.tensorflow import discarded_graph, optimization_barrier
-from mgpu.layers.cell_ops import Replay, Taps
+from mgpu.layers.cell_ops import ReplayedTaps, Taps
 from mgpu.layers.loops import (
     Tensors,
     new_arrays,
@@ -144,7 +144,7 @@ class _Loop:
         return outputs, [tf.where(inputs[-1], new, old) for new, old in zip(following, state, strict=True)]
 
     def _step_back(self, inputs: Tensors, kept: Tensors, d_outputs: Tensors, d_state: Tensors) -> Any:
-        state, taps = kept[: len(self.state)], Replay(kept[len(self.state) :], self.join)
+        state, taps = kept[: len(self.state)], ReplayedTaps(kept[len(self.state) :], self.join)
         sources = tf.nest.map_structure(tf.identity, [inputs, state, self.constants])
         results = self._step(taps, *sources)
         gradients = tf.gradients(tf.nest.flatten(results), tf.nest.flatten(sources), [*d_outputs, *d_state])

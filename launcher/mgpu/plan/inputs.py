@@ -1,7 +1,7 @@
-"""Which files and environment variables a survey read, and whether they have changed since.
+"""Which files and environment variables the profiler read, and whether they have changed since.
 
 A model can depend on any module, file or variable, so they are observed and not guessed. As a program, this
-runs the survey, and logs each of them to the file that its argument names.
+runs the profiler, and logs each of them to the file that its argument names.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ class Inputs(BaseModel):
 
     @classmethod
     def from_log(cls, log: Path) -> Self:
-        """The survey changes its own environment, so the variables' values are taken from this process."""
+        """Profiling changes its own environment, so the variables' values are taken from this process."""
         files, variables, written = dict[str, str](), dict[str, str](), set[str]()
         for kind, name, stamp in map(json.loads, log.read_text().splitlines()):
             if kind == "read":

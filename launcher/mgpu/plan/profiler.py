@@ -1,6 +1,6 @@
 """The planner's one use of TensorFlow, as a process of its own: it traces the model and times the processor.
 
-No weight is allocated, so a model of any size can be surveyed on any machine.
+No weight is allocated, so a model of any size can be profiled on any machine.
 """
 
 import gc

@@ -70,11 +70,10 @@ def _time(timeline: Trace) -> str:
 
 def _placement(record: Record) -> str:
     plan, rows = record.plan, ["<tr><th>Ranks<th>Blocks"]
+    recomputed = {name for name, way in plan.recompute.items() if way != "none"}
     for stage, blocks in itertools.groupby(plan.stage_of, plan.stage_of.__getitem__):
         ranks = [str(rank) for rank, _ in enumerate(plan.peak_bytes) if plan.layout.place(rank)[0] == stage]
-        names = [
-            name if plan.recompute.get(name, "none") == "none" else f"{name} (recomputed)" for name in blocks
-        ]
+        names = [f"{name} (recomputed)" if name in recomputed else name for name in blocks]
         rows.append(f"<tr><td>{', '.join(ranks)}<td>{escape(', '.join(names))}")
     shards = f"<p>Each rank holds 1/{plan.layout.vocab} of its tables.</p>" if plan.layout.vocab > 1 else ""
     return f"<h2>Placement</h2><table>{''.join(rows)}</table>{shards}"

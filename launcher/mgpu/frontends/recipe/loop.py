@@ -24,7 +24,7 @@ from mgpu.run.metrics import Metrics
 _NAMED_EXAMPLES = 256
 
 
-class _Remark(NamedTuple):
+class _RankStatus(NamedTuple):
     peak_bytes: int
     busy: float
     stop: bool
@@ -40,12 +40,12 @@ class Loop:
         run: Path,
         stop: threading.Event,
         report: Callable[..., None],
-        judge: Callable[[Path], dict[str, float]],
+        scorer: Callable[[Path], dict[str, float]],
         patient: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`report(kind, **facts)` tells the user what happens, and `judge` scores a checkpoint's outputs.
+        """`report(kind, **facts)` tells the user what happens, and `scorer` scores a checkpoint's outputs.
         Both are called on rank 0 only. `patient()` surrounds what may rest for long without being frozen."""
-        self._trainer, self._run, self._stop, self._judge = trainer, run, stop, judge
+        self._trainer, self._run, self._stop, self._scorer = trainer, run, stop, scorer
         self._settings, self._world = trainer.settings, trainer.world
         self._report = report if self._world.rank == 0 else lambda kind, **facts: None
         self._checkpoints = Checkpoints(run / "checkpoints")
@@ -133,7 +133,7 @@ class Loop:
         with self._world.clock.span("input"):
             batch, indices = next(batches)
         try:
-            outcome = trainer.step(batch, self._remark)
+            outcome = trainer.step(batch, self._status)
         except NotFinite as error:
             self._give_up(error, indices)
         if not gc.isenabled():  # It rests during start-up. What exists by now stays, so skip it.
@@ -171,11 +171,11 @@ class Loop:
             message += f"\n{unsaved}"
         raise MgpuError(message)
 
-    def _remark(self) -> _Remark:
+    def _status(self) -> _RankStatus:
         start, waited = self._mark
         busy = 1 - (self._world.waited - waited) / (time.perf_counter() - start)
         overdue = time.monotonic() - self._saved_at > 60 * self._settings.checkpoint_minutes
-        return _Remark(peak_bytes(), round(busy, 3), self._stop.is_set(), overdue)
+        return _RankStatus(peak_bytes(), round(busy, 3), self._stop.is_set(), overdue)
 
     def _record(self, kind: str, **facts: Any) -> None:
         record = {"step": self._trainer.progress.step, **facts}
@@ -192,8 +192,8 @@ class Loop:
         if progress.criterion != "loss" or self._settings.valid_script:
             self.save()
             with self._patient():
-                judged = self._judge(self._checkpoints.path(progress.step)) if self._world.rank == 0 else {}
-            scores |= self._world.share(judged)[0]
+                scored = self._scorer(self._checkpoints.path(progress.step)) if self._world.rank == 0 else {}
+            scores |= self._world.share(scored)[0]
         best = {"loss": "lowest", "script": "highest", **trainer.task.metrics}[progress.criterion]
         loss = scores[progress.criterion] * (1 if best == "lowest" else -1)
         improved = math.isfinite(loss) and (progress.best_loss is None or loss < progress.best_loss)

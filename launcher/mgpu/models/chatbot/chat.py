@@ -68,10 +68,10 @@ class Chat(Generator):
         """Characters as all beams come to agree on them, up to a line feed."""
         known, width = self._characters.known, options.beam_width
         beams, totals, said = [""], np.zeros(1), 0
-        # The aloof rows have read only the current line.
-        aloof_scores, aloof = self._read("> ", self._predict.start)
+        # The baseline rows have read only the current line.
+        baseline_scores, baseline = self._read("> ", self._predict.start)
         for _ in range(options.n):
-            scores = self._adjusted(scores - options.relevance * aloof_scores, options)
+            scores = self._adjusted(scores - options.relevance * baseline_scores, options)
             drawn = np.argsort(-scores - chance.gumbel(size=scores.shape))[:, :width]
             candidates = (totals[:, None] + np.take_along_axis(scores, drawn, 1)).ravel()
             kept = np.argsort(-candidates - chance.gumbel(size=len(candidates)))[:width]
@@ -85,8 +85,8 @@ class Chat(Generator):
             said = len(agreed)
             scores, state = self._predict(ids, state[:, parents])
             if options.relevance:
-                aloof_scores, aloof = self._predict(ids, aloof[:, parents])
-                aloof = aloof * (ids != known.find("\n"))[:, None]
+                baseline_scores, baseline = self._predict(ids, baseline[:, parents])
+                baseline = baseline * (ids != known.find("\n"))[:, None]
         yield beams[totals.argmax()][said:].partition("\n")[0] + "\n"
 
     def _adjusted(self, scores: np.ndarray, options: Generation) -> np.ndarray:

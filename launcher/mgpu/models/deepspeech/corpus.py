@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from mgpu.data import audio
-from mgpu.data.sources import Originals, Skipped, in_order
+from mgpu.data.sources import Skipped, SourceDigest, in_order
 from mgpu.data.text import write_ids
 from mgpu.errors import InputError
 from mgpu.limits import core_count
-from mgpu.models.deepspeech.alphabet import Alphabet
-from mgpu.models.deepspeech.census import Census
+from mgpu.models.deepspeech.alphabet import Alphabet, CharacterCounts
 from mgpu.models.deepspeech.features import RATE, mfcc
 from mgpu.models.deepspeech.manifest import Clip, clips
 from mgpu.units import counted
@@ -28,16 +27,16 @@ _Loaded = tuple[np.ndarray, list[int], int]
 
 def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, max_seconds: float) -> str:
     """Stores a split. Returns a line that says how much of it is used."""
-    census = Census(clips(csvs))
-    census.require(alphabet)
-    skipped, originals, frames, samples = Skipped(), Originals(), array("i"), 0
+    used = CharacterCounts(clips(csvs))
+    used.require(alphabet)
+    skipped, sources, frames, samples = Skipped(), SourceDigest(), array("i"), 0
     load = functools.partial(_load, alphabet=alphabet, max_seconds=max_seconds)
 
     def labels() -> Iterator[list[int]]:
         nonlocal samples
         with (folder / f"{split}.features").open("wb") as file, ThreadPoolExecutor(_THREADS) as pool:
             for clip, loaded in in_order(pool, load, clips(csvs)):
-                originals.add(clip.audio)
+                sources.add(clip.audio)
                 if isinstance(loaded, str):
                     skipped.add(loaded, clip.audio)
                     continue
@@ -50,9 +49,9 @@ def store(folder: Path, split: str, csvs: Sequence[Path], alphabet: Alphabet, ma
     characters = write_ids(folder / f"{split}.ids", labels())
     if not frames:
         raise InputError(f"There is no usable clip in {', '.join(map(str, csvs))}{skipped}.")
-    originals.write(folder / f"{split}.digest")
+    sources.write(folder / f"{split}.digest")
     np.save(folder / f"{split}.lengths.npy", np.column_stack([frames, characters]))
-    return f"{counted(len(frames), 'clip')}, {samples / RATE:,.0f} s{census.folded(alphabet)}{skipped}"
+    return f"{counted(len(frames), 'clip')}, {samples / RATE:,.0f} s{used.folded(alphabet)}{skipped}"
 
 
 def _load(clip: Clip, alphabet: Alphabet, max_seconds: float) -> _Loaded | str:

@@ -11,8 +11,7 @@ from mgpu.data.sources import stamp
 from mgpu.data.text import map_ids, padded_rows
 from mgpu.model import PADDING, Examples, Fields, Generator, Network, Split, Task, Vocabulary
 from mgpu.models.deepspeech import corpus, features, sample
-from mgpu.models.deepspeech.alphabet import Alphabet
-from mgpu.models.deepspeech.census import Census
+from mgpu.models.deepspeech.alphabet import Alphabet, CharacterCounts
 from mgpu.models.deepspeech.manifest import clips, listings
 from mgpu.models.deepspeech.settings import Data, Decoding, Evaluation, Model
 
@@ -73,9 +72,9 @@ class DeepSpeech(Task):
         path = self.data.alphabet_config_path
         alphabet = self._folding((Alphabet.read(path) if path else default).characters)
         if self.data.extend_vocabulary:
-            alphabet = Census(clips(files)).extended(alphabet)
+            alphabet = CharacterCounts(clips(files)).extended(alphabet)
         # A stray character in either split should stop the launch now, not after an hour of decoding.
-        Census(clips([*files, *(self.data.valid or ())])).require(alphabet)
+        CharacterCounts(clips([*files, *(self.data.valid or ())])).require(alphabet)
         (folder / "alphabet.json").write_text(json.dumps([*alphabet.characters]))
 
     def learn(self, folder: Path, files: Sequence[Path]) -> None:

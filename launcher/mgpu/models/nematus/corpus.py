@@ -21,7 +21,7 @@ _CHUNK = 1 << 14
 
 def _stored_lengths(folder: Path, split: str, side: str, text: ParallelText) -> Iterator[array]:
     """Writes a side's ids a chunk at a time, and gives each chunk's lengths."""
-    rows = map(Words.read(folder, side).encode, text.sentences(SIDES.index(side)))
+    rows = map(Words(folder, side).encode, text.sentences(SIDES.index(side)))
     with (folder / f"{split}.{side}.ids").open("wb") as file:
         for _ in range(0, text.count, _CHUNK):
             ids, lengths = array("i"), array("i")

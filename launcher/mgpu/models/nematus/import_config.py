@@ -1,4 +1,4 @@
-"""Carrying the options of a Nematus training over into a recipe, with an account of what is lost."""
+"""Turning the options of a Nematus training into a recipe, with an account of what is lost."""
 
 import dataclasses
 import os
@@ -14,13 +14,13 @@ from mgpu.models.nematus.shell import UNKNOWN
 from mgpu.recipe.load import Recipe, Sections, check
 
 
-def carry_over(source: Path) -> tuple[Recipe, list[str]]:
+def import_config(source: Path) -> tuple[Recipe, list[str]]:
     """The recipe, whose files need not exist yet, and the lines that its user should read."""
-    carrier = _Carrier(source)
-    return carrier.recipe, [line.replace(UNKNOWN, "") for line in carrier.account()]
+    importer = _Importer(source)
+    return importer.recipe, [line.replace(UNKNOWN, "") for line in importer.account()]
 
 
-class _Carrier:
+class _Importer:
     """Each step takes its options out of `left`, so that none can go unmentioned."""
 
     def __init__(self, source: Path) -> None:

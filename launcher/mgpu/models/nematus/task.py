@@ -138,5 +138,5 @@ class Nematus(Task):
             guess[time] = predict(corpus.fields(given["source"], guess))[time]
             if (guess[: time + 1] == END).any(axis=0).all():
                 break
-        source, target = (Words.read(folder, side) for side in SIDES)
+        source, target = (Words(folder, side) for side in SIDES)
         return [f"{source.decode(given['source'][:, i])} -> {target.decode(guess[:, i])}" for i in indices]

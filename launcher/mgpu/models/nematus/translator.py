@@ -34,7 +34,7 @@ class Translator(Generator):
     """Translates lines by beam search, in batches of similar length."""
 
     def __init__(self, folder: Path, trained: Trained, data: Data) -> None:
-        self._source, self._target = (Words.read(folder, side) for side in SIDES)
+        self._source, self._target = (Words(folder, side) for side in SIDES)
         self._data, self._subwords = data, Subwords(folder)
         specs = {"source": tf.TensorSpec([None, None], tf.int32), "beam_size": tf.TensorSpec([], tf.int32)}
         self.functions = {"translate": trained.function(functools.partial(search, trained), **specs)}

@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Self
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
@@ -95,12 +94,8 @@ def unmarked(tokens: list[str]) -> str:
 class Words:
     """The dictionary and the subwords of one language."""
 
-    def __init__(self, dictionary: Dictionary, subwords: Subwords) -> None:
-        self.dictionary, self._subwords = dictionary, subwords
-
-    @classmethod
-    def read(cls, folder: Path, side: str) -> Self:
-        return cls(Dictionary.read(folder / f"{side}.json"), Subwords(folder))
+    def __init__(self, folder: Path, side: str) -> None:
+        self.dictionary, self._subwords = Dictionary.read(folder / f"{side}.json"), Subwords(folder)
 
     def encode(self, tokens: list[str]) -> list[int]:
         return self.dictionary.encode(self._subwords.split(tokens))

@@ -42,7 +42,7 @@ def _plus(product: tf.Tensor, bias: tf.Tensor | None, x: tf.Tensor | None, dtype
     return y if x is None else x + y
 
 
-class Entry(Part):
+class InputLayer(Part):
     """The first causal convolution, over one-hot samples."""
 
     def __init__(self, model: Model, count: int) -> None:
@@ -108,7 +108,7 @@ class Head(Part):
 def build(model: Model, length: int, scored: int) -> Network:
     dilations, bins = model.dilations, model.nb_output_bins
     counts = [min(scored + sum(dilations[done:]), length) for done in range(len(dilations) + 1)]
-    chain: list[Link] = [Block(Entry(model, counts[0]), ("samples",), ("x0",))]
+    chain: list[Link] = [Block(InputLayer(model, counts[0]), ("samples",), ("x0",))]
     for number, dilation in enumerate(dilations, 1):
         block = Residual(f"block{number}", model, dilation, counts[number], scored, number == len(dilations))
         writes = [f"{name}{number}" for name, part in (("x", block.residual), ("skips", block.skip)) if part]

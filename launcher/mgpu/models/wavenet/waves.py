@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from mgpu.data import audio
-from mgpu.data.sources import Originals, Skipped, files_in
+from mgpu.data.sources import Skipped, SourceDigest, files_in
 from mgpu.errors import InputError
 from mgpu.units import counted
 
@@ -28,10 +28,10 @@ def restore(ids: np.ndarray, bins: int, ulaw: bool) -> np.ndarray:
 
 def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bool, least: int) -> str:
     """Stores the files of more than `least` samples. Returns a line that says how much is used."""
-    skipped, originals, lengths = Skipped(), Originals(), []
+    skipped, sources, lengths = Skipped(), SourceDigest(), []
     with (folder / f"{split}.ids").open("wb") as file:
         for path in files_in(source, audio.SUFFIXES, skipped):
-            originals.add(path)
+            sources.add(path)
             start, count, reason = file.tell(), 0, "too short"
             try:
                 if audio.seconds(path) > audio.LONGEST:
@@ -47,7 +47,7 @@ def store(folder: Path, split: str, source: Path, rate: int, bins: int, ulaw: bo
             else:
                 skipped.add(reason, path)
                 file.truncate(file.seek(start))
-    originals.write(folder / f"{split}.digest")
+    sources.write(folder / f"{split}.digest")
     if not lengths:
         raise InputError(
             f"{source} holds no readable audio of more than {least:,} samples at {rate:,} Hz{skipped}."
