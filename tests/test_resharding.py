@@ -20,7 +20,7 @@ from mgpu.recipe.settings import Train
 from mgpu.run.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
 from mgpu.run.tensor_files import TensorFile, fill
 
-ALONE = SimpleNamespace(size=1, connect=lambda _: None, all_gather=lambda *_: None, finish=lambda: None)
+ALONE = SimpleNamespace(size=1, connect=lambda _: None, start_all_gather=lambda *_: None, finish=lambda: None)
 """Saving and loading touch only a rank's own part, so the ranks can take turns in one process."""
 
 
