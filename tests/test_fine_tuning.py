@@ -237,7 +237,7 @@ def test_subwords_are_extended_by_new_characters(tmp_path, tied):
     )
     _, data, _ = tuned("demo", base, *keys, "data.extend_vocabulary=true")
     assert data.notes == ["train: 1 pairs"]
-    old, new = Words(base / "data", "target"), Words.read(data.folder, "target")
+    old, new = Words(base / "data", "target"), Words(data.folder, "target")
     assert new.decode(new.encode(["тент", "bh"])) == "тент bh"
     known = (tmp_path / "3.txt").read_text().split()
     assert new.encode(known) == old.encode(known)
