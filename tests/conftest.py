@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
+import mpi4py
 import pytest
 
 from mgpu.plan.cache import rates_path
@@ -10,6 +11,9 @@ from mgpu.plan.profile import Rates
 from mgpu.recipe.settings import Precision
 
 pytest.register_assert_rewrite("helpers", "worlds")
+
+
+mpi4py.rc.initialize = False  # Some tests import the engine, but only the ranks that they start use MPI.
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from mgpu.data.prepared import prepare
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan.hardware import Hardware
 from mgpu.plan.planner import Planner
 from mgpu.recipe.load import find, load
@@ -58,7 +59,9 @@ def mgpu(*arguments, status=0, **options):
 
 def planner(name, overrides, ranks=1, memory=1 << 30):
     recipe = load(find(name), overrides)
-    return Planner(recipe, prepare(recipe.task()), Hardware(ranks, memory, bfloat16=False, cores=(0,)))
+    return Planner(
+        RecipeWorkload(recipe, prepare(recipe.task())), Hardware(ranks, memory, bfloat16=False, cores=(0,))
+    )
 
 
 def records(run, key="loss"):

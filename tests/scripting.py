@@ -40,18 +40,26 @@ def plain_results(*words):
     return results(result.stdout)
 
 
-def differences(found, expected, tolerance=1e-4):
-    """The figures of one script that are not those of plain Python, each with its largest error."""
+def differences(found, expected):
+    """The figures of one script that are not those of plain Python, each with its largest error.
+
+    Losses must agree within 1e-5 and all else within 1e-4, both relative where a figure is above 1.
+    """
     assert found.keys() == expected.keys()
-    errors = {key: np.abs(np.subtract(found[key], x)).max(initial=0) for key, x in expected.items()}
-    return {key: error for key, error in errors.items() if not error <= tolerance}
+    wrong = {}
+    for key, x in expected.items():
+        error = (np.abs(np.subtract(found[key], x)) / np.maximum(np.abs(x), 1)).max(initial=0)
+        if not error <= (0.02 if "float16" in key else 1e-5 if "loss" in key else 1e-4):
+            wrong[key] = error
+    return wrong
 
 
-def assert_as_in_python(folder, flags, *names):
+def assert_as_in_python(folder, flags, *names, expected=None):
     """Runs the named files of `SCRIPTS` both ways. Returns what mgpu has said."""
-    expected = plain_results(SCRIPTS / "several.py", *names)
+    expected = expected or plain_results(SCRIPTS / "several.py", *names)
     result = launch(folder, *flags.split(), SCRIPTS / "several.py", "--", *names)
     found = results(result.stdout)
     wrong = {name: errors for name in names if (errors := differences(found[name], expected[name]))}
     assert not wrong, f"{wrong}\n{result.stderr}"
+    assert "differs from its own" not in result.stderr
     return result.stderr

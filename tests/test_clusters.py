@@ -16,9 +16,11 @@ import pytest
 import cluster
 from helpers import COMMAND, HANG, TESTS, TINY_LM, eventually, losses, records, sets
 from mgpu.data.prepared import prepare
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan.hardware import instances, of_instance
 from mgpu.plan.planner import Planner
 from mgpu.recipe.load import find, load, parse_yaml
+from scripting import SCRIPTS, differences, plain_results, results
 
 EXAMPLES = TESTS.parent / "examples" / "cluster"
 HOSTILE = "a b'c\"d $(touch pwned) `touch pwned`;%j\\ é\n#SBATCH --nodes=9\n#PBS -N x"
@@ -156,6 +158,13 @@ def test_hosts_that_disagree_are_refused_before_any_rank_starts(ssh, recipe, cor
     assert "Cannot start mgpu on gamma" in refusal("alpha,gamma")
     assert "beta and 10.77.0.2 both call themselves beta" in refusal("beta,10.77.0.2")
     assert not list(runs.rglob("rank-*.log"))
+
+
+def test_a_keras_script_trains_on_another_host_as_in_python(ssh, tmp_path):
+    words = [SCRIPTS / "several.py", "--", "cnn", "two_layers"]
+    found = results(ssh[0].run(*COMMAND, "launch", "-H", "beta:1,alpha:1", *words, cwd=tmp_path).stdout)
+    for name, expected in plain_results(words[0], *words[2:]).items():
+        assert not differences(found[name], expected)
 
 
 def test_a_horovod_script_starts_as_under_horovodrun(ssh, tmp_path, monkeypatch):
@@ -306,7 +315,7 @@ def test_the_planner_keeps_the_heavy_traffic_inside_hosts():
     def plan(gbps, *pins):
         recipe = load(find("lstm_lm"), ["train.precision=float32", "train.batch_size=512", *pins])
         hardware = replace(of_instance(instances()["p3.16xlarge"]), hosts=(4, 4), network_gbps=gbps)
-        return Planner(recipe, prepare(recipe.task()), hardware).plan()
+        return Planner(RecipeWorkload(recipe, prepare(recipe.task())), hardware).plan()
 
     fast, slow = plan(1000), plan(0.1)
     assert fast.layout.data == 8 and slow.step_seconds > fast.step_seconds

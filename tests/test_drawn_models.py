@@ -8,6 +8,7 @@ from scripting import SCRIPTS, differences, launch, plain_results, results
 
 SEEDS = range(int(os.environ.get("MGPU_DRAWS", 3)))
 IN_ONE_LAUNCH = 10
+FREE = ["--cpus 3", "--cpus 2"]
 PINNED = ["--cpus 2 --layout stages=2,microbatches=2", "--cpus 3 --layout data=3,microbatches=2"]
 
 
@@ -16,17 +17,11 @@ def test_drawn_models_have_the_losses_and_weights_of_plain_python(tmp_path, firs
     seeds = SEEDS[first : first + IN_ONE_LAUNCH]
     expected = plain_results(SCRIPTS / "drawn.py", *seeds)
 
-    def compare(flags, seeds):
+    for flags in (FREE[first // IN_ONE_LAUNCH % len(FREE)], PINNED[first // IN_ONE_LAUNCH % len(PINNED)]):
         result = launch(tmp_path, *flags.split(), SCRIPTS / "drawn.py", "--", *seeds)
         found = results(result.stdout)
         assert list(found) == [f"draw{seed}" for seed in seeds]
         wrong = {name: errors for name in found if (errors := differences(found[name], expected[name]))}
         assert not wrong, f"{flags}\n{wrong}\n{result.stderr}"
-        assert "on one device" not in result.stderr
-        return result.stderr
-
-    notes = compare("--cpus 3", seeds)
-    on_the_engine = [seed for seed in seeds if f"draw{seed} trains with data=" in notes]
-    assert on_the_engine
-    compare("--cpus 2", [seed for seed in seeds if seed not in on_the_engine] or seeds)
-    compare(PINNED[first // IN_ONE_LAUNCH % len(PINNED)], on_the_engine)
+        assert "whole batch" not in result.stderr
+        assert "differs from its own" not in result.stderr

@@ -9,7 +9,10 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 import null_gpu
+import scripting
 from gpu_probe import per_step, readings
 from helpers import SMALL, TINY_LM, mgpu, records, sets, write_corpus
 
@@ -131,3 +134,37 @@ def test_wmt17_trains_on_eight_gpus_which_share_their_programs(real_data, tmp_pa
     assert all(own[20]["modules"] == own[1]["modules"] for own in found)
     tokens, positions = (sum(per_step(own, 1, 12)[name] for own in found) for name in ("tokens", "positions"))
     assert 1 - tokens / positions < 0.2
+
+
+SCRIPT = """
+import sys, keras, numpy as np
+from keras import layers
+ids, size = keras.Input((12,), dtype="int32"), 2000 if sys.argv[1] == "recurrent" else 50
+x = layers.Dropout(0.1)(layers.Embedding(size, 16)(ids))
+if sys.argv[1] == "recurrent":
+    x = layers.LSTM(16, return_sequences=True)(x)
+else:
+    x = layers.BatchNormalization()(x + layers.MultiHeadAttention(2, 8)(x, x, use_causal_mask=True))
+model, data = keras.Model(ids, layers.Dense(size)(x)), np.random.randint(size, size=(32, 12))
+model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+model.fit(data, data, batch_size=8, validation_data=(data, data), verbose=0)
+model.save("trained.keras")
+print(model.predict(data[:8], verbose=0).shape)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "way"),
+    [
+        ("attending", [], "on 2 whole copies"),
+        ("attending", ["--layout", "stages=2"], "stages=2"),
+        ("recurrent", ["--layout", "data=2,vocab=2"], "vocab=2"),
+    ],
+)
+def test_a_script_trains_on_the_gpus_and_its_own_process_leaves_them_alone(tmp_path, model, flags, way):
+    machine = null_gpu.Machine(tmp_path / "gpus", 2, "A100", mib=MIB)
+    words = ["--gpus", 2, *flags, scripting.script(tmp_path, SCRIPT), "--", model]
+    result = scripting.launch(tmp_path, *words, env=machine.environment())
+    assert way in result.stderr and result.stdout.startswith("(8, 12, ")
+    assert all(rank["kernels"] and rank["transfers"] for rank in machine.ranks().values())
+    assert sorted(process.rank for process in machine.processes() if process.counts["kernels"]) == [0, 1]

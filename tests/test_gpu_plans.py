@@ -12,6 +12,7 @@ from helpers import TESTS, TINY_LM, mgpu, records, sets
 from mgpu.cluster import devices, pool
 from mgpu.cluster.devices import Gpu
 from mgpu.data.prepared import prepare
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.model import Task
 from mgpu.plan.gpu_memory import GpuMemory
 from mgpu.plan.hardware import instances, of_instance
@@ -24,7 +25,7 @@ UNTIED = ["train.precision=float32", "model.tie_embeddings=false", "model.num_la
 
 def planner(overrides, hardware, name="lstm_lm"):
     recipe = load(find(name), overrides)
-    return Planner(recipe, prepare(recipe.task()), hardware)
+    return Planner(RecipeWorkload(recipe, prepare(recipe.task())), hardware)
 
 
 def machine(name, count):
@@ -61,7 +62,7 @@ def test_a_layout_whose_communicators_leave_no_room_loses_to_one_with_fewer():
 
 def test_after_nccl_ran_out_the_reserve_doubles_and_a_leaner_plan_keeps_it():
     first = planner(pinned("data=2"), machine("p4d.24xlarge", 2))
-    second = first.with_larger_reserve()
+    second = first.on(first.hardware.with_larger_reserve())
     assert first.plan().memory_limit - second.plan().memory_limit == 768 * MIB
     leaner = second.tighter(second.plan())
     assert leaner.memory_limit == second.plan().memory_limit
@@ -90,13 +91,13 @@ def found(monkeypatch, *capabilities):
 )
 def test_auto_is_float16_where_it_is_fastest_and_sound(monkeypatch, capabilities, name, overrides, expected):
     recipe = load(find(name), overrides)
-    assert Planner(recipe, None, found(monkeypatch, *capabilities))._precision == expected
+    assert RecipeWorkload(recipe, None).precision(found(monkeypatch, *capabilities)) == expected
 
 
 def test_a_task_that_says_nothing_stays_in_float32(monkeypatch):
     recipe = load(find("lstm_lm"), [])
     monkeypatch.setattr(type(recipe.task()), "sound_in_float16", Task.sound_in_float16)
-    assert Planner(recipe, None, found(monkeypatch, 7.0))._precision == "float32"
+    assert RecipeWorkload(recipe, None).precision(found(monkeypatch, 7.0)) == "float32"
 
 
 def test_a_poor_gain_comes_with_a_batch_size_that_delivers_what_it_promises():

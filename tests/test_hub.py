@@ -16,4 +16,4 @@ def test_hub_models_train_on_the_engine_as_in_python(tmp_path):
     notes = assert_as_in_python(tmp_path, "--cpus 2 --layout microbatches=2", "hub_models", "modes")
     for name in ("encoder", "gpt2", "bert", "llama", "modes"):
         assert f"{name} trains with data=" in notes
-    assert "on one device" not in notes
+    assert "whole batch" not in notes

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mgpu.engine.optimizer import _squares, _update
+from mgpu.engine.recipe_rule import _squares, _update
 from mgpu.layers.cell_ops import Taps, floating
 from mgpu.layers.cells import Lstm
 from mgpu.layers.ctc import Ctc

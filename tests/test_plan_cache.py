@@ -12,6 +12,7 @@ from helpers import TESTS, TINY_LM
 from mgpu.cluster import preflight
 from mgpu.data.prepared import prepare
 from mgpu.errors import InputError
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan.hardware import instances, of_instance
 from mgpu.plan.planner import Planner
 from mgpu.recipe.load import find, load, to_yaml
@@ -59,7 +60,7 @@ def test_whatever_a_model_reads_is_part_of_its_plan(tmp_path, monkeypatch):
 
     def plan(length):
         recipe = load(tmp_path / "recipe.yaml", [*keys, f"data.length={length}"])
-        return Planner(recipe, prepare(recipe.task()), gpu).plan()
+        return Planner(RecipeWorkload(recipe, prepare(recipe.task())), gpu).plan()
 
     first = plan(8)
     assert first.modules == [tmp_path / f"{name}.py" for name in ("extra", "transformer", "tuned")]

@@ -11,12 +11,11 @@ from helpers import tensors
 from mgpu.data.prepared import prepare
 from mgpu.engine.chain import Chain
 from mgpu.engine.flat_params import FlatParams
-from mgpu.engine.layout import Layout, Plan
+from mgpu.engine.layout import SLOTS, Layout, Plan
 from mgpu.engine.optimizer import Optimizer
 from mgpu.engine.recurrent_state import Carry
 from mgpu.engine.split import Splitter
 from mgpu.recipe.load import find, load
-from mgpu.recipe.settings import Train
 from mgpu.run.checkpoints import CARRIED, WEIGHTS, Checkpoints, Progress, tensor_path
 from mgpu.run.tensor_files import TensorFile, fill
 
@@ -53,6 +52,7 @@ def test_any_layout_reads_what_any_other_wrote(seed, tmp_path):
     chance = np.random.default_rng(seed)
     task, batch = random_task(chance, tmp_path), int(chance.integers(1, 20))
     rule = chance.choice(["adam", "sgd", "nesterov"])
+    kinds = (WEIGHTS, *SLOTS[rule])
     checkpoints, source, truth = Checkpoints(tmp_path), tmp_path, {}
     for step, precision in enumerate(["float32", str(chance.choice(["float32", "bfloat16"])), "float32"], 1):
         chain = Chain(task, prepare(task).folder, precision)
@@ -60,9 +60,9 @@ def test_any_layout_reads_what_any_other_wrote(seed, tmp_path):
         splitter, ranks = Splitter(plan.layout, batch, (4,), False), []
         for rank in range(plan.layout.ranks):
             store, carry = FlatParams(chain, plan, rank), Carry(chain, plan, splitter, rank)
-            sharded = Optimizer(Train(optimizer=rule), store, ALONE, plan)
-            ranks.append(dict.fromkeys(sharded.kinds, sharded) | {CARRIED: carry})
-        shapes = dict.fromkeys(sharded.kinds, store.shapes) | {CARRIED: carry.shapes}
+            sharded = Optimizer(store, ALONE, plan, SLOTS[rule])
+            ranks.append(dict.fromkeys(kinds, sharded) | {CARRIED: carry})
+        shapes = dict.fromkeys(kinds, store.shapes) | {CARRIED: carry.shapes}
         for kind in () if truth else shapes:
             # Carried state is kept in the working precision, in which small whole numbers are exact.
             draw = (lambda s: chance.integers(1, 200, s)) if kind == CARRIED else chance.standard_normal

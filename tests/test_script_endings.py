@@ -24,9 +24,9 @@ def after_batch(function):
 """
 
 BAD_ID = """
-row, more = int(sys.argv[1]), [keras.layers.LSTM(2, return_sequences=True)] if sys.argv[2] == "engine" else []
-model, seen, bad = build(*more, table=50), [], x.copy()
-bad[8 + row, 0] = 77
+row = int(sys.argv[1])
+model, seen, bad = build(table=1000 if sys.argv[2] == "engine" else 50), [], x.copy()
+bad[8 + row, 0] = 7777
 def flat(model):
     return np.concatenate([np.ravel(v) for v in (*model.weights, *model.optimizer.variables)]).tolist()
 twin = keras.models.clone_model(model)
@@ -45,23 +45,20 @@ finally:
 """
 
 
-@pytest.mark.parametrize(("row", "way"), [(0, "engine"), (7, "engine"), (7, "copies")])
+@pytest.mark.parametrize(("row", "way"), [(7, "engine"), (0, "copies"), (7, "copies")])
 def test_after_a_failed_step_the_script_has_the_last_good_weights(tmp_path, row, way):
-    layout = ["--layout", "data=2"]
-    result = launch(
-        tmp_path, "--cpus", 2, *layout, script(tmp_path, MODEL + BAD_ID), "--", row, way, status=1
-    )
+    result = launch(tmp_path, "--cpus", 2, script(tmp_path, MODEL + BAD_ID), "--", row, way, status=1)
     assert ("whole copies" in result.stderr) == (way == "copies")
-    assert "= 77 is not in [0, 50)" in result.stderr
+    assert "7777" in result.stderr
     found, expected = results(result.stdout)["weights"]
     assert found == pytest.approx(expected, abs=1e-5)
 
 
 WRITES_AROUND_FIT = """
-options = {"eager": {"run_eagerly": True}, "python": {"metrics": [lambda y, p: tf.reshape(
-    tf.numpy_function(lambda p: p.mean(), [p], tf.float32), [])]}}.get(sys.argv[1], {})
-model = build(**options)
-if not options:
+model = build(run_eagerly=sys.argv[1] == "eager")
+if sys.argv[1] == "dry":
+    import tempfile
+    tempfile.NamedTemporaryFile(dir=".").close()
     shutil.rmtree("old")
     print("new", file=open("log.txt", "w"))
     os.replace("log.txt", "moved.txt")
@@ -81,7 +78,7 @@ FILES = ["history.csv", "model.keras", "log.txt", "moved.txt", "first.weights.h5
     [
         ("--cpus 1 --dry-run", "dry", 0, "microbatches"),
         ("--cpus 2", "eager", 2, "it runs eagerly"),
-        ("--cpus 2", "python", 2, "back into Python"),
+        ("--cpus 2 --layout vocab=2,stages=2", "layout", 2, "cannot work"),
     ],
 )
 def test_a_dry_run_or_a_refusal_leaves_an_earlier_runs_files(tmp_path, flags, case, status, message):

@@ -1,4 +1,4 @@
-"""Users' own scripts, launched unchanged, against plain Python. `--matrix` runs all, on more layouts."""
+"""Users' own scripts, launched unchanged, against plain Python. `--matrix` adds layouts."""
 
 import json
 import re
@@ -8,79 +8,97 @@ import numpy as np
 import pytest
 
 from helpers import mgpu
-from scripting import SCRIPTS, assert_as_in_python, launch, plain_results, python, results, script
+from scripting import (
+    SCRIPTS,
+    assert_as_in_python,
+    differences,
+    launch,
+    plain_results,
+    python,
+    results,
+    script,
+)
 
-ON_THE_ENGINE = [
-    "text_classifier",
-    "language_model",
-    "seq2seq",
-    "transformer",
-    "several_outputs",
-    "subclassed",
-    "masked",
-    "half_precision",
-    "modes",
-    "clipped_probabilities",
-    "unused_output",
+APART = {"several", "drawn", "deep_models", "hub_models", "large_model", "with_horovod"}
+"""These have tests of their own."""
+ROWS_ONLY = {"custom_step", "dcgan", "own_loop_gan", "teacher"}
+GATHERING = {"pairs", "mixing_rows", "captcha", "unusual_steps", "dcgan", "own_loop_gan", "habits"}
+"""These have an operation that needs the whole batch."""
+NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - APART)
+GROUPS = 4
+PINNED = [
+    "--cpus 3 --layout data=3,microbatches=2",
+    "--cpus 2 --layout stages=2,microbatches=2 --set parallel.recompute=block",
 ]
-MIRRORED = ["cnn", "autoencoder", "fine_tuning", "custom_step", "pairs", "variational"]
-SAMPLE = {
-    "2": [
-        "language_model",
-        "modes",
-        "clipped_probabilities",
-        "unused_output",
-        "several_outputs",
-        "custom_step",
-        "pairs",
-        "variational",
-    ],
-    "3": ["cnn"],
-    "3 --layout data=3,vocab=3,microbatches=2 --set parallel.xla=none": ["seq2seq", "masked"],
-}
-MATRIX = {
-    "1": ON_THE_ENGINE,
-    "2 --layout stages=2,microbatches=2 --set parallel.recompute=block": ["transformer", "text_classifier"],
-    "2": ON_THE_ENGINE + MIRRORED,
-    "3": ON_THE_ENGINE + MIRRORED,
-    "3 --layout data=3,vocab=1 --set parallel.xla=none": ON_THE_ENGINE,
-    "2 --layout microbatches=3 --set parallel.xla=blocks --set parallel.recompute=time": ON_THE_ENGINE[:4],
-}
+MATRIX = [
+    "--cpus 1",
+    "--cpus 3",
+    "--cpus 4 --layout data=2,stages=2 --set parallel.xla=none",
+    "--cpus 2 --layout microbatches=3 --set parallel.recompute=time",
+]
 
 
-@pytest.fixture(scope="module")
-def cases(request):
-    return SAMPLE | MATRIX if request.config.getoption("matrix") else SAMPLE
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_scripts_give_the_figures_of_plain_python(tmp_path, request, group):
+    names = NAMES[group::GROUPS]
+    expected = plain_results(SCRIPTS / "several.py", *names)
+    wide = request.config.getoption("matrix")
+    for flags in ["--cpus 2", *(PINNED + MATRIX if wide else [PINNED[group % len(PINNED)]])]:
+        chosen = [name for name in names if name not in ROWS_ONLY or "--layout" not in flags]
+        notes = assert_as_in_python(tmp_path, flags, *chosen, expected=expected)
+        assert {part.split()[0] for part in notes.split("\nSCRIPT ") if "whole batch" in part} <= GATHERING
+        assert "host's processor" not in notes
 
 
-@pytest.fixture(scope="module")
-def plain(cases):
-    return plain_results(
-        SCRIPTS / "several.py", *sorted({name for names in cases.values() for name in names})
+def test_large_tables_are_sharded_and_parts_without_rows_count_for_nothing(tmp_path):
+    flags = "--cpus 3 --layout data=3,vocab=3,microbatches=2"
+    notes = assert_as_in_python(tmp_path, flags, "two_layers", "small_gpt", "seq2seq")
+    assert notes.count("vocab=3,microbatches=2, float32, loss in chunks") == 3
+    assert "whole batch" not in notes
+
+
+def test_deep_models_are_cut_into_even_stages(tmp_path):
+    record = "import json, shutil\nfit = keras.Model.fit\n" + RECORDING_FIT
+    (tmp_path / "recorded.py").write_text(
+        f"import keras, runpy\n{record}\nrunpy.run_path({str(SCRIPTS / 'several.py')!r})"
     )
+    found = launch(tmp_path, "--cpus", 2, "--layout", "stages=2", "recorded.py", "--", "deep_models")
+    expected = plain_results(SCRIPTS / "several.py", "deep_models")
+    assert not differences(results(found.stdout)["deep_models"], expected["deep_models"])
+    for name in ("nested", "resnet50", "efficientnetb0"):
+        work = np.sum(json.loads((tmp_path / f"{name}.json").read_text())["costs"], axis=1)
+        assert len(work) == 2
+        assert work.max() <= 0.65 * work.sum()
 
 
-@pytest.mark.parametrize("flags", SAMPLE | MATRIX)
-def test_scripts_give_the_history_of_plain_python(plain, cases, tmp_path, flags):
-    if not (names := cases.get(flags)):
-        pytest.skip("runs with --matrix")
-    result = launch(tmp_path, "--cpus", *flags.split(), SCRIPTS / "several.py", "--", *names)
-    found = results(result.stdout)
-    for name in names:
-        assert found[name].keys() == plain[name].keys()
-        for key, expected in plain[name].items():
-            np.testing.assert_allclose(
-                found[name][key],
-                expected,
-                rtol=0,
-                atol=0.02 if name == "half_precision" else 1e-4,
-                err_msg=f"{name}: {key}",
-            )
-        worst = max(np.abs(np.subtract(found[name][key], x)).max() for key, x in plain[name].items())
-        print(f"--cpus {flags}: {name} within {worst:.0e}")
-        way = "with data=" if name in ON_THE_ENGINE else r"on \d whole copies"
-        assert re.search(rf"{name}\d* trains {way}", result.stderr)
-    assert "evaluated on one device" not in result.stderr
+RECORDING_FIT = """
+def recording(model, *args, **kwargs):
+    history = fit(model, *args, **kwargs)
+    shutil.copy("runs/recorded/plan.json", f"{model.name}.json")
+    return history
+keras.Model.fit = recording
+"""
+
+NOISY = """
+import json, keras, numpy as np, tensorflow as tf
+keras.utils.set_random_seed(1)
+class Raw(keras.Layer):
+    def call(self, x):
+        return tf.nn.dropout(x, 0.3) + 0.1 * tf.random.normal(tf.shape(x))
+stack = [keras.layers.Dense(7), keras.layers.Dropout(0.5), keras.layers.GRU(5, dropout=0.3), Raw()]
+stack += [keras.layers.GaussianNoise(0.2), keras.layers.Dense(1)]
+model = keras.Sequential([keras.Input((3, 2)), *stack])
+model.compile("sgd", "mse")
+x = np.random.rand(19, 3, 2)
+print("RESULT", json.dumps({"noisy": model.fit(x, x[:, 0, 0], batch_size=9, epochs=2, verbose=0).history}))
+"""
+
+
+def test_noise_depends_neither_on_the_layout_nor_on_xla(tmp_path):
+    layouts = ["--cpus 2", "--cpus 2 --layout stages=2,microbatches=3", "--cpus 3 --set parallel.xla=blocks"]
+    name = script(tmp_path, NOISY)
+    first, *others = (results(launch(tmp_path, *flags.split(), name).stdout)["noisy"] for flags in layouts)
+    assert [differences(other, first) for other in others] == [{}, {}]
 
 
 def test_a_model_that_runs_out_of_memory_in_keras_trains_under_the_same_cap(tmp_path, monkeypatch):
@@ -92,35 +110,65 @@ def test_a_model_that_runs_out_of_memory_in_keras_trains_under_the_same_cap(tmp_
     assert "OOM when allocating tensor" in alone.stderr
     result = launch(tmp_path, "--cpus", 1, "--memory", "256MiB", SCRIPTS / "large_model.py")
     assert result.stdout.endswith("trained\n")
-    assert "draw other random numbers" in result.stderr
     assert "out of memory" not in result.stderr
 
 
-FITS_ONLY_WHOLE = """
+WIDE = """
 import sys, keras, numpy as np
 class Wide(keras.Model):
     def __init__(self):
         super().__init__()
-        self.stack = [keras.layers.Dense(1024) for _ in range(20)]
+        self.stack = [keras.layers.Dense(1024, trainable=sys.argv[1] == "all") for _ in range(20)]
+        if "normalised" in sys.argv:
+            self.stack.append(keras.layers.BatchNormalization())
+        self.stack.append(keras.layers.Dense(1))
     def call(self, x):
         for layer in self.stack:
             x = layer(x)
         return x
-model, x = Wide(), np.ones((int(sys.argv[1]), 1024), "float32")
-model.compile("sgd", "mse")
+model, x = Wide(), np.ones((int(sys.argv[3]), 1024), "float32")
+model.compile(sys.argv[2], "mse")
 print("started")
 try:
-    model.fit(x, x, batch_size=len(x), epochs=2, verbose=0)
+    model.fit(x, x[:, 0], batch_size=len(x), epochs=2, verbose=0)
 finally:
     print("finally")
 """
 
 
-def test_a_model_is_refused_for_memory_only_once_keras_has_failed_too(tmp_path):
-    words = ["--cpus", 1, "--memory", "220MiB", script(tmp_path, FITS_ONLY_WHOLE), "--"]
-    assert "Keras's own step" in launch(tmp_path, *words, 4).stderr
-    refused = launch(tmp_path, *words, 4096, status=2)
+def test_a_subclassed_model_with_batch_normalisation_trains_on_devices_that_cannot_hold_it(tmp_path):
+    words = ["--cpus", 2, "--memory", "240MiB", script(tmp_path, WIDE), "--", "all", "adam", 4, "normalised"]
+    result = launch(tmp_path, *words)
+    assert "trains with data=1,stages=2" in result.stderr
+    assert "out of memory" not in result.stderr
+
+
+def test_frozen_weights_cost_no_gradient_and_no_state(tmp_path):
+    """The 80 MiB of weights would need 320 with Adam."""
+    result = launch(
+        tmp_path, "--cpus", 1, "--memory", "110MiB", script(tmp_path, WIDE), "--", "last", "adam", 4
+    )
+    (memory,) = json.loads((tmp_path / "runs/train/plan.json").read_text())["stage_memory"]
+    assert memory["gradients"] + memory["optimizer"] < 100_000
+    assert "out of memory" not in result.stderr
+
+
+def test_a_model_is_refused_for_memory_only_once_its_own_step_has_failed_too(tmp_path):
+    words = [
+        "--cpus",
+        1,
+        "--memory",
+        "150MiB",
+        script(tmp_path, WIDE),
+        "--",
+        "all",
+        "sgd",
+        4096,
+        "normalised",
+    ]
+    refused = launch(tmp_path, *words, status=2)
     assert refused.stdout == "started\n"
+    assert "will tell if it fits whole" in refused.stderr
     assert "of memory on each device" in refused.stderr
 
 
@@ -138,6 +186,7 @@ for _ in range(4):
 def test_a_model_gives_its_memory_back_for_the_next(tmp_path):
     result = launch(tmp_path, "--cpus", 1, "--memory", "200MiB", script(tmp_path, ONE_AFTER_ANOTHER))
     assert result.stderr.count("trains with data=1") == 4
+    assert "out of memory" not in result.stderr
 
 
 def test_a_script_without_fit_runs_once_with_its_arguments_and_is_no_success(tmp_path):
@@ -149,16 +198,20 @@ def test_a_script_without_fit_runs_once_with_its_arguments_and_is_no_success(tmp
     assert "never called keras.Model.fit" in result.stderr
 
 
-def test_masks_callbacks_and_layers_that_mix_rows_train_as_in_python(tmp_path):
-    names = ["attention_masks", "changed_outside", "mixing_rows"]
-    notes = assert_as_in_python(tmp_path, "--cpus 2 --layout data=2", *names)
-    for name in ("attended", "residual", "clipped", "followed", "on_batch", "raw_variable"):
-        assert f"{name} trains with data=" in notes
-    for name in ("class_weights", "momentum", "rare_labels", "silent_sum"):
-        assert f"{name} trains on 2 whole copies" in notes
-    for name in ("zero_head", "spread", "keeper", "stateful", "clipped_gradient"):
-        assert f"{name} trains with Keras's own step on one device" in notes
-    assert "centred_later is evaluated on one device" in notes
+SABOTAGED = """
+import runpy, sys
+from mgpu.frontends.keras.partition import rows
+rows._flat = lambda x: 2 * rows.tf.reshape(x, [-1])
+sys.argv[1:] = ["teacher"]
+runpy.run_path({!r})
+"""
+
+
+def test_a_split_step_that_differs_from_the_scripts_own_is_not_used(tmp_path):
+    result = launch(tmp_path, "--cpus", 2, script(tmp_path, SABOTAGED.format(str(SCRIPTS / "several.py"))))
+    assert "differs from its own" in result.stderr
+    expected = plain_results(SCRIPTS / "several.py", "teacher")
+    assert not differences(results(result.stdout)["teacher"], expected["teacher"])
 
 
 def test_a_scripts_error_is_shown_once_as_python_would(tmp_path):

@@ -11,6 +11,7 @@ from tape import Tape
 
 from mgpu.cluster.devices import cores
 from mgpu.data.prepared import prepare
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan import speed
 from mgpu.plan.hardware import find_instance, of_instance
 from mgpu.plan.planner import Planner
@@ -28,7 +29,7 @@ def export(options: argparse.Namespace) -> Tape:
     task, tape = recipe.task(), Tape(shlex.join([options.recipe, *options.set]))
     data = prepare(task)
     hardware = replace(of_instance(find_instance(options.instance)), count=options.gpus)
-    problem = Planner(recipe, data, hardware)._problem()
+    problem = Planner(RecipeWorkload(recipe, data), hardware).problem
     worst = Sampled(problem.batch_size, problem.longest, problem.batch_size * problem.longest[-1])
     estimates = ranked(replace(problem, batches=(worst,)))
     plan, choice = describe(estimates), estimates[0].choice

@@ -12,14 +12,16 @@ import tensorflow as tf
 from recorder import Recorder
 from tape import Value
 
-from mgpu.engine import optimizer
-from mgpu.engine.backward_split import Tensors, trace
+from mgpu.engine import recipe_rule
+from mgpu.engine.backward_split import trace
 from mgpu.engine.chain import Chain
 from mgpu.engine.flat_params import grouped
 from mgpu.engine.layout import SLOTS, Plan
 from mgpu.engine.split import ceil_div, chunk_size, padded
+from mgpu.engine.subgraphs import Tensors
 from mgpu.layers.tracing import Options, tracing, wide
 from mgpu.model import Block, Fields, Lookup, Loss
+from mgpu.run.checkpoints import WEIGHTS
 
 PASSES = ("forward", "backward", "weights")
 UPDATE = "update"
@@ -197,7 +199,7 @@ def record_passes(recorder: Recorder, chain: Chain, plan: Plan, micros: list[Fie
 
 
 def _squares(gradient: tf.Tensor) -> Tensors:
-    return [optimizer._squares(gradient)]
+    return [recipe_rule._squares(gradient)]
 
 
 def _copy(value: tf.Tensor, target: tf.Variable) -> Tensors:
@@ -213,7 +215,7 @@ def _clear(target: tf.Variable) -> Tensors:
 def _updater(kinds: tuple[str, ...]) -> functools.partial[Tensors]:
     def update(kinds: tuple[str, ...], *inputs: tf.Tensor) -> Tensors:
         weights, gradient, factors, *state = inputs
-        return [optimizer._update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)]
+        return [recipe_rule._update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)]
 
     return functools.partial(update, kinds)
 
@@ -225,7 +227,7 @@ def record_update(recorder: Recorder, chain: Chain, plan: Plan, name: str) -> No
         shards = layout.vocab if by_rows else 1
         size = sum(padded(int(np.prod(x.shape)) // shards, x.shape) for x in members)
         share = padded(ceil_div(size, layout.data // shards))
-        kinds = (optimizer.WEIGHTS, *SLOTS[name])[dtype == tf.float32 :]
+        kinds = (WEIGHTS, *SLOTS[name])[dtype == tf.float32 :]
         for first in range(0, share, plan.piece):
             shape = [min(plan.piece, share - first)]
             weights, gradient = (recorder.given(shape, x, state=True) for x in (dtype, tf.float32))

@@ -93,11 +93,14 @@ class Loss(_OfLayer):
     mean_over: Literal["examples", "tokens"]
     scales: str | None = None
     """A float32 field like `targets`, by which each token's loss is multiplied."""
-    writes = ()
 
     @property
     def reads(self) -> tuple[str, ...]:
         return (self.hidden,)
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ()
 
 
 @dataclass(frozen=True)

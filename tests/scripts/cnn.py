@@ -13,7 +13,7 @@ model = keras.Sequential(
         layers.MaxPooling2D(),
         layers.Flatten(),
         layers.Dense(8, use_bias=False, kernel_regularizer="l2"),
-        layers.BatchNormalization(),
+        layers.BatchNormalization(epsilon=0.1),  # The variance of two rows would magnify rounding.
         layers.Dense(4, activation="softmax"),
     ],
     name="cnn",

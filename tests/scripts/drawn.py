@@ -198,7 +198,11 @@ class Draw:
             callbacks=[self.callback(model)],
             verbose=0,
         ).history
-        return history | {"weights": np.concatenate([w.ravel() for w in model.get_weights()])}
+        weights = model.weights
+        if isinstance(model.optimizer, optimizers.Lamb):
+            # The gradient of attention's key bias is zero but for rounding, which Lamb scales to a full step.
+            weights = [w for w in weights if not w.path.endswith("key/bias")]
+        return history | {"weights": np.concatenate([w.numpy().ravel() for w in weights])}
 
 
 for seed in map(int, sys.argv[1:]):

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 for name in sys.argv[1:]:
+    print(f"\nSCRIPT {name}", file=sys.stderr, flush=True)
     keras.backend.clear_session()
     keras.utils.set_random_seed(7)
     results = runpy.run_path(str(Path(__file__).with_name(f"{name}.py")))["results"]

@@ -8,8 +8,8 @@ from rich.text import Text
 from mgpu.cli.console import messages, prepared, results, say, say_data
 from mgpu.cli.options import Options
 from mgpu.cluster.devices import visible_gpus
-from mgpu.errors import InputError, MgpuError
-from mgpu.model import Total
+from mgpu.errors import InputError
+from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
 from mgpu.plan.memory import StageMemory
 from mgpu.plan.planner import Planner
@@ -56,24 +56,11 @@ def make(planner: Planner) -> Report:
         return planner.plan()
 
 
-def with_larger_reserve(planner: Planner, error: MgpuError) -> tuple[Planner, Report]:
-    """Plans again after NCCL ran out of memory, which lies outside the allocator's."""
-    planner = planner.with_larger_reserve()
-    report = make(planner)
-    if not report.fits:
-        raise MgpuError(
-            f"{error} With more left to NCCL, the model does not fit in {size(report.memory_limit)} a GPU. "
-            "Use larger GPUs, or let NCCL take less with a low NCCL_MAX_NCHANNELS."
-        )
-    say(f"{error} Going on with more memory left to NCCL, and the same mathematics.", "yellow")
-    return planner, report
-
-
 def plan(options: Options, instance: str | None, as_json: bool) -> None:
     recipe = options.load()
     hardware, words = _hardware(options, instance)
     data = prepared(recipe)
-    report = make(Planner(recipe, data, hardware))
+    report = make(Planner(RecipeWorkload(recipe, data), hardware))
     say_data(recipe, data)
     if as_json:
         print(report.model_dump_json(indent=1))
@@ -84,26 +71,16 @@ def plan(options: Options, instance: str | None, as_json: bool) -> None:
 
 def require_fit(report: Report) -> None:
     if not report.fits:
-        lines = [
-            f"This does not fit in {size(report.memory_limit)} a device. "
-            f"The leanest plan, {report.layout}, needs {size(report.needed_bytes)}. Its largest parts:",
-            *(
-                f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}"
-                for tensor in report.largest
-            ),
-            "It fits with any one of these:",
-            *(f"  {remedy}" for remedy in report.remedies),
-        ]
-        raise InputError("\n".join(lines))
+        raise InputError(report.refusal())
 
 
 def summary(report: Report) -> str:
     recomputed = [name for name, way in report.recompute.items() if way != "none"]
     return ", ".join(
         [
-            f"{report.layout}{' along time' * report.along_time}",
+            f"{report.layout} along time" if report.along_time else str(report.layout),
             report.precision,
-            *([] if Total.name in report.stage_of else [f"loss in chunks of {report.loss_chunk}"]),
+            *([f"loss in chunks of {report.loss_chunk}"] if report.loss_chunk else []),
             *([f"recomputing {', '.join(recomputed)}"] if recomputed else []),
         ]
     )
@@ -138,7 +115,7 @@ def show(report: Report, words: str) -> None:
     )
     results.print(f"Plan: {summary(report)}", style="bold", soft_wrap=True)
     gain = f", {report.gain:.1f}x one device" if layout.ranks > 1 else ""
-    source = " (time and memory are extrapolated, not measured)" * report.extrapolated
+    source = " (time and memory are extrapolated, not measured)" if report.extrapolated else ""
     results.print(f"Step: {report.step_seconds:.3g} s{gain}{source}\n", soft_wrap=True)
 
     for stage, memory in enumerate(report.stage_memory):

@@ -1,11 +1,12 @@
-"""`mgpu launch SCRIPT.py`: starts the ranks for a user's script, and passes on what it prints."""
+"""`mgpu launch SCRIPT.py`: runs a Keras script in this process, or a Horovod script on every rank."""
 
+import os
 import re
 import sys
 import uuid
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
@@ -13,19 +14,18 @@ from mgpu.cli import plan
 from mgpu.cli.console import say
 from mgpu.cli.launch import choose_transport, run_folder
 from mgpu.cli.options import Options, layout_overrides
-from mgpu.cluster.supervisor import OutOfMemory, supervise
-from mgpu.cluster.watchdog import Lost
+from mgpu.cluster.restarts import Restarts
+from mgpu.cluster.supervisor import Stopped, supervise
+from mgpu.cluster.watchdog import hang_seconds
 from mgpu.errors import InputError, MgpuError
+from mgpu.frontends.keras.originals import Originals
+from mgpu.frontends.keras.process import ScriptProcess
+from mgpu.frontends.keras.request import Halt, Request
 from mgpu.plan.report import Report
 from mgpu.recipe.load import explain, parse_yaml
 from mgpu.recipe.settings import Parallel
-from mgpu.script import signals
-from mgpu.script.originals import Originals
-from mgpu.script.request import Request
 from mgpu.units import size
 from mgpu.worker.job import Job
-
-_MEMORY_RETRIES = 2
 
 
 def program(first: str, words: tuple[str, ...]) -> list[str] | None:
@@ -58,91 +58,104 @@ def launch(
 ) -> None:
     if steps or options.profile:
         raise InputError(f"{'--steps' if steps else '--profile'} does not apply to a script. Leave it out.")
-    devices, hardware, where = options.devices()
+    pins, (devices, hardware, where) = _pins(options), options.devices()
     run = run_folder(words[0], out)
-    request = Request(
-        words=words,
-        folder=Path.cwd(),
-        stdin=Path("/proc/self").resolve() / "fd/0",
-        horovod=bool(re.search(rb"(?m)^(import|from)\s+horovod\b", Path(words[0]).read_bytes())),
-        pins=_pins(options),
-        hardware=hardware,
-        dry_run=dry_run,
-        originals=run.path / f"originals-{uuid.uuid4().hex[:8]}",
-    )
     if run.checkpoints.steps():
         raise InputError(f"{run.path} holds a recipe's run. Choose another --out.")
-
-    chosen = choose_transport(transport, hardware.gpu is not None, len(devices))
-    job = Job(run=run.path, data=run.path, devices=devices, transport=chosen, steps=None)
+    job = Job(
+        run=run.path,
+        data=run.path,
+        devices=devices,
+        transport=choose_transport(transport, hardware.gpu is not None, len(devices)),
+        steps=None,
+        hang_seconds=hang_seconds(),
+        script={"words": words, "folder": os.getcwd(), "horovod": False},
+    )
     with run.claimed():
         (run.path / "logs").mkdir(exist_ok=True)
         say(f"Devices: {where}")
+        if re.search(rb"(?m)^(import|from)\s+horovod\b", Path(words[0]).read_bytes()):
+            return _run_horovod(job, pins, dry_run)
+        restarts = Restarts(job, hardware.with_fixed_limit(), options.min_devices, _note)
+        _run_keras(restarts, words, pins, dry_run, where)
+
+
+def _note(text: str) -> None:
+    say(f"mgpu: {text}", "yellow")
+
+
+def _announce(name: str, report: Report) -> None:
+    _note(f"{name} trains with {plan.summary(report)}; up to {size(max(report.peak_bytes))} a device")
+    plan.say_gain(report)
+
+
+def _show(event: dict[str, Any]) -> None:
+    if event["kind"] == "note":
+        _note(event["text"])
+
+
+class _RankOutput:
+    """Prints what the ranks of a Horovod script write. A long write arrives in pieces, and is joined."""
+
+    def __init__(self) -> None:
+        self._pieces: dict[tuple[int, int], list[str]] = {}
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        if event["kind"] != "output":
+            return _show(event)
+        source = event["rank"], event["stream"]
+        self._pieces.setdefault(source, []).append(event["text"])
+        if not event["more"]:
+            stream = (sys.stdout if event["stream"] == 1 else sys.stderr).buffer
+            stream.write("".join(self._pieces.pop(source)).encode("latin-1"))
+            stream.flush()
+
+
+def _run_horovod(job: Job, pins: Parallel, dry_run: bool) -> None:
+    if not find_spec("horovod"):
+        raise InputError("This script needs Horovod. Build it with `mgpu doctor --install-horovod`.")
+    if dry_run or pins != Parallel():
+        raise InputError("A Horovod script is not planned. Leave out --dry-run, --layout and --set.")
+    supervise(job.model_copy(update={"script": (job.script or {}) | {"horovod": True}}), _RankOutput())
+
+
+def _run_keras(restarts: Restarts, words: list[str], pins: Parallel, dry_run: bool, where: str) -> None:
+    job, meta_path, environment = restarts.job, list(sys.meta_path), dict(os.environ)
+    process = ScriptProcess(restarts, Originals(job.run / f"originals-{uuid.uuid4().hex[:8]}"), _show)
+
+    def leave(halt: Halt) -> NoReturn:
+        """Runs no more of the script, not even its `finally`."""
+        process.end(orderly=False)
+        error = Stopped(process.signals.first, ".") if process.signals.first else halt.error
+        if halt.report:
+            plan.show(halt.report, where)
+        if error:
+            say(f"mgpu: {error}")
+        sys.stdout.flush()
+        os._exit(error.exit_status if error else 0)
+
+    def start_again_with_horovod() -> NoReturn:
+        process.end(orderly=False)
+        _note("The script imports Horovod, so it starts again on every rank.")
+        sys.meta_path[:] = meta_path
+        os.environ.update(environment)
         try:
-            with signals.recorded(run.path):
-                end = _run(job, request)
-        finally:
-            Originals(request.originals).restore()  # They are gone by now if the script has trained.
-        if end["reason"] == "plan":
-            plan.require_fit(report := _report(job))
-            plan.show(report, where)
-    if end["reason"] == "unused" and (len(devices) > 1 or dry_run):
+            _run_horovod(job, pins, dry_run)
+        except MgpuError as error:
+            leave(Halt(error))
+        leave(Halt())
+
+    try:
+        status = process.run(Request(words, pins, dry_run, _note, _announce, leave, start_again_with_horovod))
+    except Halt as halt:
+        leave(halt)
+    finally:
+        process.end(orderly=True)
+    if process.signals.first:
+        raise Stopped(process.signals.first, ".")
+    if not (status or process.distributed) and (len(job.devices) > 1 or dry_run):
         raise InputError(
-            f"{words[0]} has run once, on one device, because it never called keras.Model.fit. "
-            "To use all devices, move its training loop into a model's train_step."
+            f"{words[0]} has run once, without the devices, because it never called keras.Model.fit. "
+            "To use them, call that, or put its training step under @tf.function."
         )
-    sys.exit(end["status"])
-
-
-def _report(job: Job) -> Report:
-    return Report.model_validate_json((job.run / "plan.json").read_bytes())
-
-
-def _run(job: Job, request: Request) -> dict[str, Any]:
-    """The script starts again only while it has trained nothing."""
-    kinds = set()
-
-    def show(event: dict[str, Any]) -> None:
-        kinds.add(event["kind"])
-        match event["kind"]:
-            case "output":
-                stream = (sys.stdout if event["stream"] == 1 else sys.stderr).buffer
-                stream.write(event["text"].encode("latin-1"))
-                stream.flush()
-            case "stepped":
-                kinds.discard("doubtful")
-            case "note":
-                say(f"mgpu: {event['text']}", "yellow")
-            case "plan":
-                report = _report(job)
-                peak = size(max(report.peak_bytes))
-                say(
-                    f"mgpu: {event['model']} trains with {plan.summary(report)}; up to {peak} a device",
-                    "yellow",
-                )
-                plan.say_gain(report)
-
-    while True:
-        if request.horovod and not find_spec("horovod"):
-            raise InputError("This script needs Horovod. Build it with `mgpu doctor --install-horovod`.")
-        if request.horovod and (request.dry_run or request.pins != Parallel()):
-            raise InputError("A Horovod script is not planned. Leave out --dry-run, --layout and --set.")
-        kinds.clear()
-        try:
-            end = supervise(job.model_copy(update={"script": request.model_dump(mode="json")}), show)
-        except OutOfMemory as error:
-            if "stepped" in kinds or "fit" not in kinds or request.failures == _MEMORY_RETRIES:
-                advice = "Use more memory or devices" + ", or more --layout microbatches=" * ("plan" in kinds)
-                raise MgpuError(f"{error} {advice}. The logs are in {job.log(0).parent}.") from None
-            say(f"mgpu: {error} The script starts again, with a leaner plan.", "yellow")
-            request.failures += 1
-            continue
-        except Lost as error:
-            if "doubtful" not in kinds:
-                raise
-            say(f"mgpu: {error}", "yellow")  # Some of TensorFlow's kernels crash when memory runs out.
-            return {"reason": "plan"}
-        if end["reason"] != "horovod":
-            return end
-        say("mgpu: The script imports Horovod, so it starts again on every rank.", "yellow")
-        request.horovod = True
+    sys.exit(status)

@@ -27,12 +27,13 @@ def _view(run: Path, script: Path | None) -> tuple[dict[str, Any], Path]:
     task, start = recipe.task(), recipe.train.init_from
     data, steps = prepare(task, inherited_in(run / "data")), Checkpoints(run / "checkpoints").steps()
     modules = json.loads((run / "plan.json").read_bytes())["modules"]
+    base_steps = Checkpoints(start / "checkpoints").steps() if start and not steps else None
     return {
         "the recipe": digest(run / "recipe.yaml"),
-        **{f"the model's code in {name}": os.path.isfile(name) and digest(Path(name)) for name in modules},
+        **{f"the model's code in {name}": digest(Path(name)) for name in modules if os.path.isfile(name)},
         f"the data in {' or '.join(f'data.{key}' for key in recipe.data.files)}": data.digest,
         f"the checkpoints in {run}": steps,
-        f"the checkpoints in {start}": start and not steps and Checkpoints(start / "checkpoints").steps(),
+        f"the checkpoints in {start}": base_steps,
     }, data.folder
 
 
@@ -61,7 +62,7 @@ def agreed(job: Job) -> Job:
     mark = secrets.token_hex(8)
     write_whole(job.run / _MARK, mark)
     try:
-        question = str(job.run), mark, script and str(script), _view(job.run, script)[0]
+        question = str(job.run), mark, str(script) if script else None, _view(job.run, script)[0]
         folders = probe.answers(routes, f"{__name__}:check", *question)
     finally:
         (job.run / _MARK).unlink()

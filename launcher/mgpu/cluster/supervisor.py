@@ -6,6 +6,7 @@ import re
 import select
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -39,7 +40,18 @@ class ReserveTooSmall(MgpuError):
     """NCCL found too little of a GPU's memory left outside the allocator."""
 
 
+FAILURES = {
+    "memory": OutOfMemory,
+    "validation": OutOfMemoryInValidation,
+    "reserve": ReserveTooSmall,
+    "input": InputError,
+}
+"""The error for each cause that a rank can report."""
+
+
 class Stopped(MgpuError):
+    """A signal has ended the launch."""
+
     def __init__(self, number: int, detail: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}{detail}")
         self.number, self.exit_status = number, 128 + number
@@ -59,6 +71,8 @@ def handling_signals(handler: Callable[[int, FrameType | None], None]) -> Iterat
 
 @dataclass
 class _Watch:
+    """What the ranks and the signals have told so far."""
+
     dog: Watchdog
     training: bool = False
     signal: int | None = None
@@ -93,9 +107,15 @@ def _lines(stream: IO[bytes]) -> Iterator[str]:
             return
 
 
-def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
-    """Runs the job, and returns its `end` event. Raises the cause of any other ending."""
-    if job.script and job.script["horovod"] and any(device.task for device in job.devices):
+def supervise(
+    job: Job, show: Callable[[dict[str, Any]], None], ending: threading.Event | None = None
+) -> dict[str, Any]:
+    """Runs the job, and returns its `end` event. Raises the cause of any other ending.
+
+    With `ending`, signals are the caller's business, and the ranks are killed once that event is set.
+    """
+    horovod = bool(job.script and job.script["horovod"])
+    if horovod and any(device.task for device in job.devices):
         raise InputError(
             "A Horovod script picks its GPU from all of its host's, but srun shows each task only its own. "
             "Use --gpus-per-node in place of --gpus-per-task."
@@ -114,7 +134,7 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
     reading, writing = os.pipe()
     with (
         open(writing, "wb", buffering=0) as orders,
-        handling_signals(on_signal),
+        contextlib.nullcontext() if ending else handling_signals(on_signal),
         subprocess.Popen(
             command,
             stdin=reading,
@@ -132,11 +152,13 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
         for line in _lines(keeper.stdout):
             event = parse_event(line)
             if event is None:
-                other += [line] * bool(line.strip())
+                if line.strip():
+                    other.append(line)
             elif event["kind"] == "heartbeat":
                 watch.dog.hear(event)
             elif event["kind"] == "signal":
-                on_signal(event["number"], None)
+                if not ending:
+                    on_signal(event["number"], None)
             elif event["kind"] == "lost":
                 if not (orders.closed or watch.end or watch.failure):
                     watch.frozen = Lost(f"The connection to {event['host']} broke: {event['reason']}", [])
@@ -157,7 +179,9 @@ def supervise(job: Job, show: Callable[[dict[str, Any]], None]) -> dict[str, Any
                 show({"kind": "note", "text": _SAVING})
                 warned = True
             elapsed, then = time.monotonic() - then, time.monotonic()
-            if not (job.script or orders.closed) and (frozen := watch.dog.check(elapsed, watch.training)):
+            if ending and ending.is_set():
+                orders.close()
+            if not (horovod or orders.closed) and (frozen := watch.dog.check(elapsed, watch.training)):
                 watch.frozen = frozen
                 orders.close()
                 keeper.send_signal(signal.SIGCONT)
@@ -171,13 +195,7 @@ def _outcome(job: Job, watch: _Watch, mpirun_output: str) -> dict[str, Any]:
         cause = failure["message"] if failure else watch.frozen
         raise Stopped(watch.signal, f"{saved} {cause}" if cause and end.get("step") is None else saved)
     if failure and failure["cause"] != "link":
-        kinds = {
-            "memory": OutOfMemory,
-            "validation": OutOfMemoryInValidation,
-            "reserve": ReserveTooSmall,
-            "input": InputError,
-        }
-        raise kinds.get(failure["cause"], MgpuError)(failure["message"])
+        raise FAILURES.get(failure["cause"], MgpuError)(failure["message"])
     stopped = end.get("reason") == "stopped" and not job.script
     if end and not stopped:
         return end

@@ -24,6 +24,8 @@ def _chunks(array: np.ndarray) -> list[np.ndarray]:
 
 
 class MpiTransport:
+    """Moves tensors between CPU ranks, through MPI."""
+
     def __init__(self, world: MPI.Intracomm) -> None:
         self._world = world
 

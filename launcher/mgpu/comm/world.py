@@ -4,8 +4,9 @@ Transfers run one after another, and overlap with compute. An order that would d
 deadlocks under every transport, where tests can see it.
 """
 
+import functools
 import pkgutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ from mgpu.comm.transfers import Named, Ranks, TransferQueue
 from mgpu.errors import MgpuError
 
 T = TypeVar("T")
+
+_FEW = 1 << 17
 
 
 class Alarm(Exception):
@@ -113,6 +116,19 @@ class World:
         self.finish()
         return whole
 
+    def all_reduce(self, ranks: Ranks, flat: tf.Tensor) -> tf.Tensor:
+        """The group's sum of a float32 vector. All of its ranks get the same bits."""
+        count = flat.shape[0]
+        if len(ranks) == 1 or not count:
+            return flat
+        if count * len(ranks) <= _FEW:  # One transfer is quicker than two.
+            parts = tf.raw_ops.Empty(shape=_integers(len(ranks), count), dtype=flat.dtype)
+            self.start_all_gather(ranks, parts, flat)
+            self.finish()
+            return tf.raw_ops.Sum(input=parts, axis=_integers(0))
+        whole = tf.pad(flat, [[0, -count % len(ranks)]]) if count % len(ranks) else flat
+        return tf.slice(self.all_gather(ranks, self.reduce_scatter(ranks, whole)), [0], [count])
+
     def send(self, peer: int, tensors: Named) -> None:
         self._queue.send(peer, tensors)
 
@@ -124,10 +140,6 @@ class World:
         """Every rank's `value`. Also a barrier."""
         with self.clock.span("idle"):
             return [value] if self.size == 1 else self._met().allgather(value)
-
-    def scatter(self, values: Sequence[T] | None) -> T:
-        """This rank's among rank 0's `values`, which may hold large arrays."""
-        return values[0] if values and self.size == 1 else pkl5.Intracomm(self._met()).scatter(values)
 
     def collect(self, value: T) -> list[T]:
         """Every rank's `value`, on rank 0 only."""
@@ -160,6 +172,13 @@ class World:
         self._alarmed, self._control = True, self._spare
         self._queue.abandon()
         self._raised = [self._alarms.Isend(b"", rank) for rank in range(self.size) if rank != self.rank]
+
+
+@functools.lru_cache(256)
+def _integers(*values: int) -> tf.Tensor:
+    """An eager operation takes longer to convert a Python list than to sum a small tensor."""
+    with tf.device("CPU"):
+        return tf.constant(values)
 
 
 def _sums_are_right(found: np.ndarray, ranks: Ranks) -> bool:

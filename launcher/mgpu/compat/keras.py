@@ -17,3 +17,8 @@ def autocasts(weight: keras.Variable) -> bool:
 def pending_initializer(weight: keras.Variable) -> keras.Initializer:
     """Keras keeps it only while the variable has no storage."""
     return weight._initializer
+
+
+def leave_out_xla_by_default() -> None:
+    """Makes `jit_compile="auto"` mean no."""
+    keras.Model._resolve_auto_jit_compile = lambda _: False

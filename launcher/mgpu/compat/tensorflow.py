@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.eager import context, execute
 
@@ -38,12 +39,4 @@ def run_op(name: bytes, inputs: Sequence[tf.Tensor], attributes: tuple[Any, ...]
 
 def require_xla(call: tf.Operation) -> None:
     """Makes XLA compile the function that `call` calls."""
-    call._set_attr("_XlaMustCompile", tf.compat.v1.AttrValue(b=True))
-
-
-def loop_body(loop: tf.Operation) -> tf.Graph:
-    return loop._body_graph
-
-
-def called_graph(call: tf.Operation) -> tf.Graph:
-    return call.graph._get_function(call.get_attr("f").name).graph
+    call._set_attr("_XlaMustCompile", AttrValue(b=True))

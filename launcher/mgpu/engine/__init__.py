@@ -1,1 +1,1 @@
-"""The training step, its schedule and state, and the loop around it."""
+"""The training step, with its schedule, its store of weights and its sharded optimizer."""

@@ -32,6 +32,9 @@ def field_specs(examples: Examples, shape: Sequence[int] | None = None) -> Specs
 class Chain:
     """With a `shape` (rows, then lengths) all tensors have static shapes, for the planner to read."""
 
+    results: frozenset[str] = frozenset()
+    """The tensors and gradients that leave the chain."""
+
     def __init__(
         self, task: Task, folder: Path, precision: Precision, shape: Sequence[int] | None = None
     ) -> None:
@@ -93,6 +96,13 @@ class Chain:
 
     def output_specs(self, block: Block) -> list[tf.TensorSpec]:
         return [*(self.specs[name] for name in block.writes), *self.states[block.name]]
+
+    def gradient_reads(self, link: Link) -> tuple[str, ...]:
+        """The gradients that the link's backward pass takes, by name."""
+        return link.writes
+
+    def gradient_writes(self, link: Link) -> tuple[str, ...]:
+        return tuple(name for name in link.reads if name not in self.fields)
 
     def storage_dtype(self, weight: keras.Variable) -> tf.DType:
         """Matrices are held in the compute precision. Weights made with autocast=False stay float32."""

@@ -2,9 +2,8 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -14,15 +13,16 @@ import tensorflow as tf
 from mgpu.comm.world import Named, World
 from mgpu.engine import schedule, transfers
 from mgpu.engine.chain import Chain
-from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Batch
 from mgpu.engine.flat_params import FlatParams
+from mgpu.engine.graph_chain import GraphBlock
 from mgpu.engine.layout import Plan
 from mgpu.engine.lookup import LookupPasses
-from mgpu.engine.loss import LossPasses, likeliest
-from mgpu.engine.passes import BlockPasses, Indices, Passes, States, TotalPasses, Work, total_of
+from mgpu.engine.loss import GUESSES, LossPasses
+from mgpu.engine.passes import BlockPasses, Indices, Passes, States, TotalPasses, Work, total_of, zero
+from mgpu.engine.program import Perform
 from mgpu.engine.recording import on_host
-from mgpu.model import NOISE, Block, Fields, Link, Lookup, Total
+from mgpu.model import NOISE, Block, Fields, Link, Lookup, Loss, Total
 
 
 class Inputs(TypedDict):
@@ -38,8 +38,13 @@ class Inputs(TypedDict):
 
 
 class Executor:
-    def __init__(self, chain: Chain, store: FlatParams, plan: Plan, world: World) -> None:
-        layout = plan.layout
+    """Follows one rank's instructions for the links of its stage."""
+
+    def __init__(
+        self, chain: Chain, store: FlatParams, plan: Plan, world: World, perform: Perform = lambda tasks: []
+    ) -> None:
+        """`perform` carries out the collectives inside a script's blocks."""
+        layout, self._perform = plan.layout, perform
         self._chain, self._store, self._plan, self._world = chain, store, plan, world
         self._stage, _ = layout.place(world.rank)
         world.connect(
@@ -47,27 +52,24 @@ class Executor:
         )
         links = [link for link in chain.links if plan.stage_of[link.name] == self._stage]
         self._passes = {link.name: self._make(link) for link in links}
-        self._blocks = [link for link in links if isinstance(link, Block)]
+        self._blocks = [link for link in links if isinstance(link, Block | GraphBlock)]
         self._read = {name for block in self._blocks for name in block.reads if name in chain.fields}
-        loss = self._passes.get(chain.loss.name)
-        self._loss = loss if isinstance(loss, LossPasses) else None
         self._last_reader = {name: link.name for link in chain.links for name in link.reads}
         # A weight that is tied across stages is summed last, when no stage can be waiting for a transfer.
-        trained = [b for b in store.buckets if any(slot.weight.trainable for slot in b.slots)]
-        self._local = [b for b in trained if all(user in self._passes for user in b.users)]
-        self._tied = [b for b in trained if b not in self._local]
+        self._local = [b for b in store.trained if all(user in self._passes for user in b.users)]
+        self._tied = [b for b in store.trained if b not in self._local]
         self._arriving: dict[int, Future[Named]] = {}
-        self._no_loss = FastCall(lambda: tf.zeros([], tf.float64))
+        self._crossing = functools.cache(self._names_crossing)
         self._initial_states = functools.lru_cache(1)(self._make_initial_states)
 
     def _make(self, link: Link) -> Passes:
-        if isinstance(link, Block):
-            return BlockPasses(link, self._chain, self._store, self._plan)
         if isinstance(link, Lookup):
-            return LookupPasses(link, self._chain.dtype, self._store, self._plan, self._world)
+            return LookupPasses(link, self._chain, self._store, self._plan, self._world)
         if isinstance(link, Total):
             return TotalPasses(link)
-        return LossPasses(link, self._chain.dtype, self._store, self._plan, self._world)
+        if isinstance(link, Loss):
+            return LossPasses(link, self._chain, self._store, self._plan, self._world)
+        return BlockPasses(link, self._chain, self._store, self._plan, self._perform)
 
     def _make_initial_states(self, rows: int) -> States:
         carrying = [block for block in self._blocks if block.carries_state]
@@ -91,7 +93,7 @@ class Executor:
         own = self._own(batch)
         row_sets = own[:1] if self._plan.along_time else own
         if not (batch.continues and states):
-            states = {index: self._initial_states(len(x[NOISE])) for index, x in enumerate(row_sets)}
+            states = {index: self._initial_states(len(x.get(NOISE, ()))) for index, x in enumerate(row_sets)}
         return {
             "fields": [{name: fields[name] for name in self._read} for fields in own],
             "indices": self.prepared(batch).indices or [],
@@ -99,15 +101,19 @@ class Executor:
             "loss_scale": [] if loss_scale is None else [np.array(loss_scale, np.float32)],
         }
 
-    def run(self, batch: Batch, loss_scale: float | None) -> float:
-        """`queue`, for a batch that stands alone. Returns this rank's share of the summed loss."""
-        return float(self.queue(self.inputs(batch, loss_scale, {}))[0])
+    def results(self, batch: Batch, loss_scale: float | None) -> list[Named]:
+        """`queue`, for a batch that stands alone. Returns what leaves the chain here, by micro-batch."""
+        return [work.results for work in self._run(self.inputs(batch, loss_scale, {}))[0]]
 
     def queue(self, inputs: Inputs) -> tuple[tf.Tensor, dict[int, States]]:
         """Returns this rank's share of the summed loss, and the states where each set of rows ends.
 
         With a loss scale, the gradient of the scaled sum ends in the store, summed into each own part.
         """
+        works, states = self._run(inputs)
+        return total_of([loss for work in works for loss in work.losses] or [zero()]), states
+
+    def _run(self, inputs: Inputs) -> tuple[list[Work], dict[int, States]]:
         plan, loss_scale = self._plan, next(iter(inputs["loss_scale"]), None)
         program = schedule.programs(tuple(plan.costs), len(inputs["fields"]), plan.along_time)[self._stage]
         states = {rows: dict(start) for rows, start in inputs["states"].items()}
@@ -136,7 +142,7 @@ class Executor:
         for bucket in self._tied if loss_scale is not None else []:
             transfers.sum_gradients(self._world, bucket)
         transfers.finish(self._world)
-        return total_of([loss for work in works for loss in work.losses] or self._no_loss()), states
+        return works, states
 
     def _span(self, name: str, action: str) -> AbstractContextManager[None]:
         return self._world.clock.span("compute", f"{name} {action}")
@@ -145,13 +151,21 @@ class Executor:
         for name, passes in self._passes.items():
             with self._span(name, "forward"):
                 passes.forward(work)
-            work.values = {key: x for key, x in work.values.items() if self._last_reader[key] != name}
+            self._take_results(work, work.values)
+            work.values = {
+                key: x for key, x in work.values.items() if self._last_reader.get(key, name) != name
+            }
+
+    def _take_results(self, work: Work, source: Named) -> None:
+        for name in self._chain.results.intersection(source):
+            work.results[name] = source.pop(name)
 
     def _backward(self, work: Work, actions: list[str], left: Counter[str]) -> None:
         for name, passes in reversed(self._passes.items()):
             if "backward" in actions:
                 with self._span(name, "backward"):
                     passes.backward(work)
+                self._take_results(work, work.gradients)
             if "weights" in actions:
                 with self._span(name, "weights"):
                     passes.weights(work)
@@ -165,15 +179,20 @@ class Executor:
     def _peer(self, towards: int) -> int:
         return self._world.rank + towards * self._plan.layout.stride
 
-    def _crossing(self, stage: int) -> list[str]:
-        """The tensors that enter this stage from the one before, and whose gradients go back."""
-        stage_of = self._plan.stage_of
-        written = [name for link in self._chain.links if stage_of[link.name] < stage for name in link.writes]
-        return sorted(name for name in written if stage_of[self._last_reader[name]] >= stage)
+    def _names_crossing(self, stage: int, forward: bool) -> list[str]:
+        """The tensors that enter this stage from the one before, or the gradients that go back."""
+        chain, stage_of = self._chain, self._plan.stage_of
+        before = [link for link in chain.links if stage_of[link.name] < stage]
+        after = chain.links[len(before) :]
+        if forward:
+            written, read = [link.writes for link in before], [link.reads for link in after]
+        else:
+            written, read = [*map(chain.gradient_writes, after)], [*map(chain.gradient_reads, before)]
+        return sorted(set().union(*written) & set().union(*read))
 
     def _send(self, work: Work, towards: int) -> None:
         source = work.values if towards > 0 else work.gradients
-        names = self._crossing(self._stage + 1 if towards > 0 else self._stage)
+        names = self._crossing(self._stage + 1 if towards > 0 else self._stage, towards > 0)
 
         def send(*tensors: tf.Tensor) -> None:
             self._world.send(self._peer(towards), dict(zip(names, tensors, strict=True)))
@@ -184,7 +203,7 @@ class Executor:
         self._arriving[micro] = self._world.receive(self._peer(-towards))
 
     def _take_arrival(self, work: Work, micro: int, forward: bool) -> None:
-        names = self._crossing(self._stage if forward else self._stage + 1)
+        names = self._crossing(self._stage if forward else self._stage + 1, forward)
 
         def wait() -> list[tf.Tensor]:
             arrived = self._world.wait(self._arriving.pop(micro), "idle")
@@ -193,19 +212,11 @@ class Executor:
         tensors = on_host(wait, results=[self._chain.specs[name] for name in names])
         (work.values if forward else work.gradients).update(zip(names, tensors, strict=True))
 
-    @contextmanager
-    def guessing(self, wanted: bool = True) -> Iterator[list[np.ndarray]]:
-        """Collects this rank's guesses, for `likeliest`, if it holds a part of the loss."""
-        guesses: list[np.ndarray] = []
-        if self._loss and wanted:
-            self._loss.guesses = guesses
-        yield guesses
-        if self._loss:
-            self._loss.guesses = None
-
     def predict(self, batch: Batch) -> np.ndarray:
         """The likeliest id for each real target of a batch that all copies were given, in flattened order."""
-        with self.guessing() as guesses:
-            self.run(batch, None)
-        best = likeliest([shard for shard in self._world.share(guesses) if shard])
-        return best[: len(best) // self._plan.layout.vocab]
+        batch = self.prepared(batch)
+        for indices in (x for micro in batch.indices or () for x in micro.values() if "chunks" in x):
+            indices["guessing"] = True
+        (results,) = self.results(batch, None)
+        found = self._world.share(results[GUESSES].numpy() if results else None)
+        return next(ids for ids in found if ids is not None)

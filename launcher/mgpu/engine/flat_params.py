@@ -1,8 +1,9 @@
 """Where a rank keeps its weights and gradients: a few flat buffers that never move.
 
-Weights with the same users and precision share a bucket. Every rank that holds a bucket has all of its
-working weights and gradients, but owns only an equal part: it receives that part of the summed gradient,
-updates it, and sends the result to the others. A table is a bucket of its own with only this rank's rows.
+Weights with the same users and precision share a bucket, frozen ones apart. Every rank that holds a bucket
+has all of its working weights and gradients, but owns only an equal part: it receives that part of the summed
+gradient, updates it, and sends the result to the others. A table is a bucket of its own with only this rank's
+rows.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from mgpu.engine.chain import Chain
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.layout import Plan
 from mgpu.engine.split import ceil_div, padded
-from mgpu.model import Block
+from mgpu.model import Lookup, Loss
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Slot:
 
 
 class Bucket:
+    """Weights that lie one after another, with their gradients unless they are frozen."""
+
     def __init__(
         self, slots: list[Slot], users: list[str], holders: Ranks, dtype: tf.DType, rank: int
     ) -> None:
@@ -43,9 +46,12 @@ class Bucket:
         self.share = padded(ceil_div(end, len(holders)))
         self.first = self.share * holders.index(rank)
         self.size = self.share * len(holders)
-        self.weights, self.gradients = zeros([self.size], dtype), zeros([self.size], tf.float32)
+        self.weights = zeros([self.size], dtype)
         self.own_weights = view(self.weights, self.first, self.share)
-        self.own_gradients = view(self.gradients, self.first, self.share)
+        self.trained = slots[0].weight.trainable
+        if self.trained:
+            self.gradients = zeros([self.size], tf.float32)
+            self.own_gradients = view(self.gradients, self.first, self.share)
 
     def overlaps(self, first: int, count: int) -> Iterator[tuple[str, int, slice]]:
         """The weights in a range of the bucket: name, first element, and place in the range."""
@@ -56,6 +62,8 @@ class Bucket:
 
 
 class FlatParams:
+    """The buckets that one rank holds."""
+
     def __init__(self, chain: Chain, plan: Plan, rank: int) -> None:
         layout, self._piece = plan.layout, plan.piece
         self.shapes = {w.path: tuple(w.shape) for link in chain.links for w in link.weights}
@@ -78,6 +86,7 @@ class FlatParams:
                     offset += padded(slots[-1].count, weight.shape)
                 self.buckets.append(Bucket(slots, users, holders, dtype, rank))
                 self._places |= {slot.weight.path: (self.buckets[-1], slot) for slot in slots}
+        self.trained = [bucket for bucket in self.buckets if bucket.trained]
         self.clear = FastCall(self._clear)
         """Zeroes the gradients."""
 
@@ -85,20 +94,22 @@ class FlatParams:
         with tf.init_scope():
             parts = [
                 view(b.gradients, i, min(self._piece, b.size - i))
-                for b in self.buckets
+                for b in self.trained
                 for i in range(0, b.size, self._piece)
             ]
         nothing = zeros([max(map(len, parts), default=0)], tf.float32)
         sized = {size: tf.slice(nothing, [0], [size]) for size in set(map(len, parts))}
         return after([write(part, sized[len(part)]) for part in parts])
 
+    def held(self) -> dict[str, range]:
+        """The elements that this rank has of each of its weights."""
+        return {path: range(slot.start, slot.start + slot.count) for path, (_, slot) in self._places.items()}
+
     def load(self, path: str, flat: np.ndarray) -> None:
-        """Takes what this rank holds of a weight from all its elements."""
-        if path not in self._places:
-            return
+        """Takes the elements that this rank holds of a weight."""
         bucket, slot = self._places[path]
         for done in range(0, slot.count, self._piece):
-            values = flat[slot.start + done : slot.start + min(done + self._piece, slot.count)]
+            values = flat[done : done + self._piece]
             values = np.pad(values, (0, padded(len(values)) - len(values)))
             write(
                 view(bucket.weights, slot.offset + done, len(values)), tf.cast(values, bucket.weights.dtype)
@@ -144,13 +155,10 @@ class FlatParams:
         with tf.init_scope():
             return view(bucket.gradients, start, sum(padded(math.prod(w.shape), w.shape) for w in neighbours))
 
-    def table(self, weight: keras.Variable) -> tuple[tf.Tensor, tf.Tensor]:
-        """Views of this rank's rows and their gradients, followed by rows of padding."""
+    def table(self, weight: keras.Variable) -> tf.Tensor:
+        """A view of this rank's rows, followed by rows of padding."""
         bucket, start, count = self._range(weight, None)
-        weights = view(bucket.weights, start, padded(count, weight.shape))
-        return tf.reshape(weights, [-1, weight.shape[1]]), tf.reshape(
-            self.gradient(weight), [-1, weight.shape[1]]
-        )
+        return tf.reshape(view(bucket.weights, start, padded(count, weight.shape)), [-1, weight.shape[1]])
 
 
 def as_stored(gradients: list[tf.Tensor]) -> tf.Tensor:
@@ -169,10 +177,9 @@ def grouped(chain: Chain) -> list[tuple[list[str], bool, tf.DType, list[keras.Va
     for link in chain.links:
         for weight in link.weights:
             users.setdefault(weight.path, []).append(link.name)
-            weights[weight.path] = (weight, not isinstance(link, Block))
-    groups: dict[tuple[tuple[str, ...], str, tf.DType], list[keras.Variable]] = {}
+            weights[weight.path] = (weight, isinstance(link, Lookup | Loss))
+    groups: dict[tuple[tuple[str, ...], str, tf.DType, bool], list[keras.Variable]] = {}
     for path, (weight, by_rows) in weights.items():
-        groups.setdefault((tuple(users[path]), path * by_rows, chain.storage_dtype(weight)), []).append(
-            weight
-        )
-    return [(list(names), bool(table), dtype, members) for (names, table, dtype), members in groups.items()]
+        key = tuple(users[path]), path if by_rows else "", chain.storage_dtype(weight), weight.trainable
+        groups.setdefault(key, []).append(weight)
+    return [(list(names), bool(table), dtype, found) for (names, table, dtype, _), found in groups.items()]

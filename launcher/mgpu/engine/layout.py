@@ -1,11 +1,14 @@
 """How work is divided among ranks, and the plan that the engine follows. Free of TensorFlow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
 from mgpu.recipe.settings import Precision, Recompute, Xla
+
+T = TypeVar("T")
 
 RECOMPUTE_SPAN = 8
 """Steps between the stored states of a recurrence that recomputes along time."""
@@ -53,6 +56,11 @@ class Layout:
         """The rank's stage and copy."""
         row, offset = divmod(rank, self.stride)
         return row % self.stages, row // self.stages * self.stride + offset
+
+    def in_batch_order(self, ranks: Sequence[Sequence[T]]) -> list[T]:
+        """What each rank has of each micro-batch, by micro-batch, then by copy, and then by stage."""
+        order = sorted(range(self.ranks), key=lambda rank: self.place(rank)[::-1])
+        return [ranks[rank][micro] for micro in range(len(ranks[0])) for rank in order]
 
     def pairs(self) -> set[tuple[int, int]]:
         """The ranks that run consecutive stages of one copy."""

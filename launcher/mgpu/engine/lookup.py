@@ -11,6 +11,7 @@ import tensorflow as tf
 from mgpu.comm.buffers import after
 from mgpu.comm.world import World
 from mgpu.engine import transfers
+from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
@@ -35,9 +36,12 @@ def rows_or_zeros(table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 
 
 class LookupPasses:
-    def __init__(self, lookup: Lookup, dtype: tf.DType, store: FlatParams, plan: Plan, world: World) -> None:
-        self._lookup, self._dtype, self._world = lookup, dtype, world
-        self._table, self._gradients = store.table(lookup.table.rows)
+    """A rank's part in a lookup."""
+
+    def __init__(self, lookup: Lookup, chain: Chain, store: FlatParams, plan: Plan, world: World) -> None:
+        self._lookup, self._world, self._store = lookup, world, store
+        self._table, self._dtype = store.table(lookup.table.rows), chain.specs[lookup.name].dtype
+        self._differentiated = bool(chain.gradient_reads(lookup))
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(lookup.table.size, self._group.index(world.rank))
         whole = plan.xla == "blocks"
@@ -65,7 +69,9 @@ class LookupPasses:
 
     def _scatter_rows(self, gradients: tf.Tensor, segments: tf.Tensor, distinct: tf.Tensor) -> tf.Tensor:
         (sums,) = self._sum(gradients, segments, distinct)
-        return after([tf.raw_ops.InplaceAdd(x=self._gradients, i=distinct, v=sums)])
+        with tf.init_scope():
+            table = tf.reshape(self._store.gradient(self._lookup.table.rows), self._table.shape)
+        return after([tf.raw_ops.InplaceAdd(x=table, i=distinct, v=sums)])
 
     def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
         """For each of the group's ids, `rows` has this rank's row and `segments` its place in `distinct`.
@@ -92,10 +98,11 @@ class LookupPasses:
         """Ids have no gradient."""
 
     def weights(self, work: Work) -> None:
-        indices = work.indices[self._lookup.name]
-        (gradients,) = self._flatten(work.gradients.pop(self._lookup.name), indices["rows"])
-        self.accumulate(transfers.all_gather(self._world, self._group, gradients), indices)
-
-    def accumulate(self, gradients: tf.Tensor, indices: Indices) -> None:
-        """Adds the gradients of the whole group's vectors to this rank's rows."""
-        self._scatter(gradients, indices["segments"], indices["distinct"])
+        if not self._differentiated:
+            return
+        indices, gradients = work.indices[self._lookup.name], work.gradients.pop(self._lookup.name)
+        if self._lookup.table.rows.trainable:
+            gradients = transfers.all_gather(
+                self._world, self._group, *self._flatten(gradients, indices["rows"])
+            )
+            self._scatter(gradients, indices["segments"], indices["distinct"])

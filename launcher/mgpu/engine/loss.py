@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.comm.buffers import add, after
-from mgpu.comm.world import World
+from mgpu.comm.world import Named, World
 from mgpu.engine import transfers
-from mgpu.engine.backward_split import Tensors
+from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
@@ -23,8 +23,11 @@ from mgpu.engine.layout import SHORT_TILE, Plan
 from mgpu.engine.lookup import rows_or_zeros, side_by_side
 from mgpu.engine.passes import Indices, Work
 from mgpu.engine.split import chunk_size
+from mgpu.engine.subgraphs import Tensors
 from mgpu.layers.tracing import Options, kernel, tracing, wide
 from mgpu.model import PADDING, Fields, Loss
+
+GUESSES, _LOSSES, _GRADIENT = "guesses", "losses", "gradient"
 
 
 def _top(logits: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -45,18 +48,18 @@ def _inverse(places: np.ndarray, size: int, filler: int) -> np.ndarray:
     return inverse
 
 
-def _best(guesses: np.ndarray) -> np.ndarray:
-    """[score and id, token] of the first highest among several such."""
-    return np.take_along_axis(guesses, guesses[:, :1].argmax(axis=0)[None], axis=0)[0]
-
-
-def likeliest(shards: list[list[np.ndarray]]) -> np.ndarray:
-    """Each token's id, from the guesses of all ranks that share a table."""
-    return _best(np.stack([np.concatenate(chunks, axis=1) for chunks in shards]))[1].astype(np.int32)
+def _likeliest(guesses: tf.Tensor) -> tf.Tensor:
+    """Each token's id, from [tiles, score and id, tokens]. Among equal scores it is the first."""
+    scores, ids = tf.unstack(guesses, 2, axis=1)
+    return tf.cast(tf.reduce_min(tf.where(scores == tf.reduce_max(scores, 0), ids, ids + 2**40), 0), tf.int64)
 
 
 class LossPasses:
-    def __init__(self, loss: Loss, dtype: tf.DType, store: FlatParams, plan: Plan, world: World) -> None:
+    """A rank's part in the loss."""
+
+    def __init__(self, loss: Loss, chain: Chain, store: FlatParams, plan: Plan, world: World) -> None:
+        dtype = chain.storage_dtype(loss.layer.table.rows)
+        self._returns_gradient = bool(chain.gradient_writes(loss))
         self._loss, self._layer, self._dtype, self._store, self._world = loss, loss.layer, dtype, store, world
         self._group = plan.layout.vocab_group(world.rank)
         self._rows = plan.layout.rows(loss.layer.table.size, self._group.index(world.rank))
@@ -64,8 +67,6 @@ class LossPasses:
             range(len(self._rows))[i : i + plan.loss_tile] for i in range(0, len(self._rows), plan.loss_tile)
         ]
         self._plan = plan
-        self.guesses: list[np.ndarray] | None = None
-        """If a list, it gets the score and id of the likeliest of this rank's rows for each target."""
 
         compiled = functools.partial(compiled_if, plan.xla == "blocks")
         ints = tf.TensorSpec([None], tf.int32)
@@ -75,12 +76,12 @@ class LossPasses:
         self._pick = FastCall(self._pick_tokens)
         self._score = FastCall(compiled(self._score_chunk), [hidden, ints, ints])
         self._total = FastCall(compiled(self._total_chunk), [statistics, numbers])
-        self._guess = FastCall(self._guess_chunk, logits)
+        self._guess, self._choose = FastCall(self._guess_chunk, logits), FastCall(_likeliest)
         self._differentiate_tiles = [compiled(self._differentiate_tile) for _ in self._tiles]
         self._differentiate = FastCall(
             self._differentiate_chunk, [hidden, ints, numbers, numbers, tf.TensorSpec([]), *logits]
         )
-        self._join = functools.cache(lambda count: FastCall(lambda *parts: tf.concat(parts, 0)))
+        self._joiner = functools.cache(lambda *_: FastCall(lambda *parts: tf.concat(parts, 0)))
         self._spread, self._return = (
             FastCall(lambda x, places: tf.gather(x, places)),
             FastCall(compiled(self._return_tokens)),
@@ -110,12 +111,13 @@ class LossPasses:
             statistics.append(numbers)
         return hidden, self._layer.merge(tf.stack(statistics)), *logits
 
-    def _total_chunk(self, statistics: tf.Tensor, scales: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def _total_chunk(self, statistics: tf.Tensor, scales: tf.Tensor) -> tuple[tf.Tensor, ...]:
         normaliser, expected = tf.unstack(
             self._layer.merge(tf.reshape(statistics, [len(self._group), 2, -1]))
         )
         losses = tf.cast(tf.where(scales == 0, 0.0, scales * (normaliser - expected)), tf.float64)
-        return normaliser, tf.reduce_sum(losses) / len(self._group)
+        each = [normaliser - expected] if self._loss.writes else []
+        return normaliser, tf.reduce_sum(losses) / len(self._group), *each
 
     def _guess_chunk(self, *logits: tf.Tensor) -> tf.Tensor:
         found: Tensors = []
@@ -182,14 +184,15 @@ class LossPasses:
                 )
             weights = self._layer.table.rows, self._layer.bias
             total = [d_hidden]
-            done = [add(self._store.gradient(w, tile), d) for w, d in zip(weights, parts, strict=True)]
+            pairs = zip(weights, parts, strict=True)
+            done = [add(self._store.gradient(weight, tile), d) for weight, d in pairs if weight.trainable]
         with tf.control_dependencies([after(done)]):
             return tf.identity(total[0])
 
     def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
         """The group's tokens lie side by side. `picked` and `returned` lead from this rank's hidden states
         to its part of them and back, and each chunk's `places` and `spread` from all of them to the chunks
-        and back. Targets count from this rank's first row."""
+        and back. `own` bounds its part of the chunks. Targets count from this rank's first row."""
         loss = self._loss
         real = [np.flatnonzero((fields[loss.targets] != PADDING) | keep_padding) for fields in micro]
         pairs = list(zip(micro, real, strict=True))
@@ -201,7 +204,9 @@ class LossPasses:
         places = np.flatnonzero((targets != PADDING) | keep_padding).astype(np.int32)
         size = chunk_size(len(places), self._plan.loss_chunk)
         chunks = [places[i : i + size] for i in range(0, max(len(places), 1), size)]
+        start = sum(map(len, real[: self._group.index(self._world.rank)]))
         return {
+            "own": np.array([start, start + len(picked)], np.int32),
             "picked": _filled(picked, targets.shape[1]),
             "returned": _inverse(picked, own[loss.targets].size, PADDING),
             "spread": _inverse(places, targets.size, 0),
@@ -219,27 +224,40 @@ class LossPasses:
         world, group, indices = self._world, self._group, work.indices[self._loss.name]
         given = work.values[self._loss.hidden]
         hidden = transfers.all_gather(world, group, *self._pick(given, indices["picked"]))
-        parts = [self._chunk(hidden, chunk, work) for chunk in indices["chunks"]]
+        guessing = len(self._loss.writes) > 1 or "guessing" in indices
+        chunks = [self._chunk(hidden, chunk, work, guessing) for chunk in indices["chunks"]]
         del hidden
-        if work.loss_scale is not None:
-            (gradient,) = self._join(len(parts))(*parts) if parts[1:] else parts
-            del parts
+        found = {name: self._joined([chunk.pop(name) for chunk in chunks]) for name in [*chunks[0]]}
+        for name in found.keys() - {_GRADIENT}:
+            found[name] = found[name][slice(*indices["own"])]
+        work.values.update(zip(self._loss.writes, (found.get(_LOSSES), found.get(GUESSES)), strict=False))
+        if "guessing" in indices:
+            work.results[GUESSES] = found[GUESSES]
+        if _GRADIENT in found and self._returns_gradient:
+            gradient = found.pop(_GRADIENT)
             if len(group) > 1:  # A rank that is alone has its tokens in the order of its chunks.
                 (gradient,) = self._spread(gradient, indices["spread"])
                 gradient = transfers.reduce_scatter(world, group, gradient)
             work.add_gradient(self._loss.hidden, *self._return(gradient, indices["returned"], given))
 
-    def _chunk(self, hidden: tf.Tensor, chunk: Indices, work: Work) -> tf.Tensor | None:
-        targets, scales = chunk["targets"], chunk["scales"]
+    def _joined(self, parts: Tensors) -> tf.Tensor:
+        first, *others = parts
+        return self._joiner(len(parts), first.dtype, len(first.shape))(*parts)[0] if others else first
+
+    def _chunk(self, hidden: tf.Tensor, chunk: Indices, work: Work, guessing: bool) -> Named:
+        """Returns what is wanted of each token."""
+        targets, scales, world, group = chunk["targets"], chunk["scales"], self._world, self._group
         hidden, statistics, *logits = self._score(hidden, chunk["places"], targets)
-        normaliser, total = self._total(transfers.all_gather(self._world, self._group, statistics), scales)
+        normaliser, total, *each = self._total(transfers.all_gather(world, group, statistics), scales)
         work.losses.append(total)
-        if self.guesses is not None:
-            real = targets != PADDING - self._rows.start
-            self.guesses.append(_best(self._guess(*logits)[0].numpy())[:, real])
-        if work.loss_scale is None:
-            return None
-        return self._differentiate(hidden, targets, normaliser, scales, work.loss_scale, *logits)[0]
+        found = dict(zip([_LOSSES], each, strict=False))
+        if guessing:
+            (found[GUESSES],) = self._choose(transfers.all_gather(world, group, *self._guess(*logits)))
+        if work.loss_scale is not None:
+            (found[_GRADIENT],) = self._differentiate(
+                hidden, targets, normaliser, scales, work.loss_scale, *logits
+            )
+        return found
 
     def backward(self, work: Work) -> None:
         """The forward pass took the gradient of the hidden states, while the logits existed."""

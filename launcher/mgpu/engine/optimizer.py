@@ -1,129 +1,89 @@
-"""The sharded optimizer: each rank holds and updates the state of its own part of every bucket."""
+"""The sharded optimizer: each rank holds and updates the state of its own part of every bucket.
 
-import functools
-import itertools
-import math
-from collections.abc import Callable, Iterator
+What an update computes is up to a rule: a recipe's (`recipe_rule.py`) or a script's (`traced_rule.py`).
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from mgpu.comm.buffers import after, view, write
+from mgpu.comm.buffers import view, write
 from mgpu.comm.world import World
 from mgpu.engine import transfers
-from mgpu.engine.compiled import compiled_if
-from mgpu.engine.fast_call import FastCall
 from mgpu.engine.flat_params import Bucket, FlatParams
-from mgpu.engine.layout import SLOTS, Plan
-from mgpu.recipe.settings import Train
+from mgpu.engine.layout import Plan
+from mgpu.engine.split import padded
 from mgpu.run.checkpoints import WEIGHTS
 
 Reader = Callable[[str, int, np.ndarray], None]
 """Fills an array with the named weight's elements, from the given one on."""
 
-_BETA1, _BETA2, _EPSILON, _MOMENTUM = 0.9, 0.999, 1e-8, 0.9
 _WORTH_COMPILING = 1 << 17
 
 
-@dataclass(frozen=True)
-class _Piece:
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A range of a bucket that is updated at once."""
+
     first: int
     weights: tf.Tensor
-    gradients: tf.Tensor
+    gradients: tf.Tensor | None
+    """Frozen weights have none."""
     state: dict[str, tf.Variable]
     """The optimizer's slots, and a float32 master copy if the working weights have 16 bits."""
     fused: bool
+    ranges: list[tuple[str, int, slice]]
+    """The weights in it, as `Bucket.overlaps` gives them."""
 
-
-def _update(
-    weights: tf.Tensor, gradient: tf.Tensor, state: dict[str, tf.Variable], factors: tf.Tensor
-) -> tf.Tensor:
-    """`factors` are those of `_factors`. A step that is not taken adds nothing, and lets nothing decay."""
-    scale, rate, taken = tf.unstack(factors, 3)
-    step = tf.math.multiply_no_nan(gradient, scale)
-
-    def decayed(kind: str, decay: float) -> tf.Tensor:
-        return tf.where(taken > 0, decay, 1.0) * state[kind]
-
-    if "adam_m" in state:
-        m = state["adam_m"].assign(decayed("adam_m", _BETA1) + (1 - _BETA1) * step)
-        v = state["adam_v"].assign(decayed("adam_v", _BETA2) + (1 - _BETA2) * step * step)
-        step = m / (tf.sqrt(v) + _EPSILON)
-    if "momentum" in state:
-        step += _MOMENTUM * state["momentum"].assign(decayed("momentum", _MOMENTUM) + step)
-    if WEIGHTS in state:
-        return tf.cast(state[WEIGHTS].assign_sub(rate * step), weights.dtype)
-    return weights - rate * step
-
-
-def _squares(gradient: tf.Tensor) -> tf.Tensor:
-    """In float64: a deep model's first gradients can pass 1e19, whose square overflows float32."""
-    return tf.reduce_sum(tf.square(tf.cast(gradient, tf.float64)))
-
-
-def _factors(train: Train, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """From all ranks' `Optimizer.totals`, the loss and the norm, and the factors of the update.
-
-    Those are what the gradient is multiplied by, the rate, and whether the step is taken, which it is if the
-    loss and the norm are finite.
-    """
-    losses, squares, loss_scales, rates = tf.unstack(tf.reshape(totals, [-1, 4]), axis=1)
-    loss, norm = tf.reduce_sum(losses), tf.sqrt(tf.reduce_sum(squares)) / loss_scales[0]
-    scale, zero = 1 / loss_scales[0], tf.zeros([], tf.float64)
-    if train.clip_norm:
-        scale *= train.clip_norm / tf.maximum(norm, train.clip_norm)
-    if train.grad_norm_clip_to_zero:
-        scale = tf.where(norm < train.grad_norm_clip_to_zero, scale, zero)
-    factors = tf.where(tf.math.is_finite(loss + norm), tf.stack([scale, rates[0], zero + 1]), zero)
-    return tf.stack([loss, norm]), tf.cast(factors, tf.float32)
-
-
-def _updater(kinds: tuple[str, ...], fused: bool) -> FastCall:
-    """Serves all pieces that have these kinds of state."""
-
-    def updated(
-        weights: tf.Tensor, gradient: tf.Tensor, factors: tf.Tensor, *state: tf.Variable
-    ) -> tf.Tensor:
-        return _update(weights, gradient, dict(zip(kinds, state, strict=True)), factors)
-
-    program = compiled_if(fused, updated)
-    return FastCall(lambda weights, *others: after([write(weights, *program(weights, *others))]))
-
-
-def _summer(count: int, fused: bool) -> FastCall:
-    """Adds the squares of `count` gradients to a total."""
-    return FastCall(compiled_if(fused, lambda total, *parts: sum(map(_squares, parts), total)))
+    def value(self, kind: str) -> tf.Tensor:
+        """A GPU's tensor keeps the host copy that it first made, so each reading makes a new tensor."""
+        if kind not in self.state and kind != WEIGHTS:
+            return tf.zeros(self.weights.shape)
+        return tf.raw_ops.Identity(input=self.state.get(kind, self.weights))
 
 
 class Optimizer:
-    def __init__(self, train: Train, store: FlatParams, world: World, plan: Plan) -> None:
-        self.kinds = (WEIGHTS, *SLOTS[train.optimizer])
-        self._name, self._world, self._xla, self._store = train.optimizer, world, plan.xla, store
-        self._everyone = tuple(range(world.size))
-        world.connect([self._everyone])
-        self._pieces = {bucket: list(self._cut(bucket, plan.piece)) for bucket in store.buckets}
-        self._updater, self._summer = functools.cache(_updater), functools.cache(_summer)
-        pieces = list(itertools.chain(*self._pieces.values()))
-        self._summed_together = [pieces] if plan.xla == "blocks" and pieces else [[piece] for piece in pieces]
-        self._zero = FastCall(lambda: tf.zeros([], tf.float64))
-        self._join = FastCall(lambda loss, squares, controls: tf.concat([[loss, squares], controls], 0))
-        self._factors = FastCall(compiled_if(plan.xla == "blocks", functools.partial(_factors, train)))
+    """The state of this rank's pieces."""
 
-    def _cut(self, bucket: Bucket, piece: int) -> Iterator[_Piece]:
-        kinds = self.kinds[bucket.weights.dtype == tf.float32 :]
-        for first in range(bucket.first, bucket.first + bucket.share, piece):
-            count = min(piece, bucket.first + bucket.share - first)
+    def __init__(
+        self, store: FlatParams, world: World, plan: Plan, slots: Sequence[str] | dict[str, list[str]]
+    ) -> None:
+        """`slots` name what is kept for all weights, or for each. In the second case no piece spans two."""
+        self._world, self._plan, self._store, self._slots = world, plan, store, slots
+        self.everyone = tuple(range(world.size))
+        world.connect([self.everyone])
+        self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
+        self.pieces = [piece for bucket in store.trained for piece in self._pieces[bucket]]
+
+    def _cut(self, bucket: Bucket) -> Iterator[Piece]:
+        if not isinstance(self._slots, dict):
+            yield from self._pieces_of(bucket, bucket.first, bucket.share, self._slots)
+            return
+        for path, _, place in bucket.overlaps(bucket.first, bucket.share) if bucket.trained else ():
+            count = padded(place.stop - place.start)
+            yield from self._pieces_of(bucket, bucket.first + place.start, count, self._slots[path])
+
+    def _pieces_of(self, bucket: Bucket, start: int, size: int, slots: Sequence[str]) -> Iterator[Piece]:
+        kinds = [*slots] if bucket.trained else []
+        if bucket.weights.dtype != tf.float32:
+            kinds.insert(0, WEIGHTS)
+        xla, most = self._plan.xla, self._plan.piece
+        for first in range(start, start + size, most):
+            count = min(most, start + size - first)
             state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
-            views = view(bucket.weights, first, count), view(bucket.gradients, first, count)
-            fused = self._xla == "blocks" or (self._xla == "kernels" and count >= _WORTH_COMPILING)
-            yield _Piece(first, *views, state, fused)
+            gradients = view(bucket.gradients, first, count) if bucket.trained else None
+            fused = xla == "blocks" or (xla == "kernels" and count >= _WORTH_COMPILING)
+            ranges = list(bucket.overlaps(first, count))
+            yield Piece(first, view(bucket.weights, first, count), gradients, state, fused, ranges)
 
     def load(self, kind: str, read: Reader) -> None:
+        """All ranks call this together."""
         for bucket, pieces in self._pieces.items():
             for piece in pieces:
                 values = np.zeros(len(piece.weights), np.float32)
-                for name, start, place in bucket.overlaps(piece.first, len(values)):
+                for name, start, place in piece.ranges:
                     read(name, start, values[place])
                 if kind in piece.state:
                     piece.state[kind].assign(values)
@@ -135,41 +95,22 @@ class Optimizer:
 
     def dump(self, kind: str) -> Iterator[tuple[str, int, np.ndarray]]:
         """This rank's ranges of each weight, by name and first element."""
-        for bucket, pieces in self._pieces.items():
+        for pieces in self._pieces.values():
             for piece in pieces:
-                # A GPU's tensor keeps the host copy that it first made, so each reading needs a new tensor.
-                values = tf.raw_ops.Identity(input=piece.state.get(kind, piece.weights)).numpy()
-                for name, start, place in bucket.overlaps(piece.first, len(values)):
+                values = piece.value(kind).numpy()
+                for name, start, place in piece.ranges:
                     yield name, start, values[place]
 
-    def controls(self, loss_scale: float, rate: float, number: int) -> np.ndarray:
-        """What the host decides of update `number`, which counts from 1."""
-        if self._name == "adam":
-            rate *= math.sqrt(1 - _BETA2**number) / (1 - _BETA1**number)
-        return np.array([loss_scale, rate], np.float64)
-
-    def totals(self, loss: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
-        """This rank's share of the loss and of the gradient's squared norm, followed by the `controls`."""
-        (squares,) = self._zero()
-        for pieces in self._summed_together:
-            summer = self._summer(len(pieces), pieces[0].fused)
-            (squares,) = summer(squares, *(piece.gradients for piece in pieces))
-        return self._join(loss, squares, controls)[0]
-
-    def apply(self, totals: tf.Tensor) -> tf.Tensor:
-        """Clips, and updates if the step is finite. Returns the summed loss and the gradient's norm."""
-        world = self._world
-        outcome, factors = self._factors(transfers.all_gather(world, self._everyone, totals))
-        for bucket, pieces in self._pieces.items():
-            for piece in pieces:
-                update = self._updater(tuple(piece.state), piece.fused)
-                update(piece.weights, piece.gradients, factors, *piece.state.values())
-            if self._xla != "blocks":  # Its weights travel while the next bucket is updated.
+    def update(self, step: Callable[[Piece], object]) -> None:
+        """Has `step` change each piece, gives all ranks the new weights, and zeroes the gradients."""
+        world, late = self._world, self._plan.xla == "blocks"
+        for bucket in self._store.trained:
+            for piece in self._pieces[bucket]:
+                step(piece)
+            if not late:  # Its weights travel while the next bucket is updated.
                 transfers.share_weights(world, bucket)
         self._store.clear()
         # A GPU updates a bucket in less time than the host needs for another graph.
-        if self._xla == "blocks":
-            for bucket in self._pieces:
-                transfers.share_weights(world, bucket)
+        for bucket in self._store.trained if late else ():
+            transfers.share_weights(world, bucket)
         transfers.finish(world)
-        return outcome

@@ -5,6 +5,7 @@ is worked out beforehand, in `prepare`, and they touch tensors only through `Fas
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -12,14 +13,15 @@ import tensorflow as tf
 
 from mgpu.comm.buffers import add, after
 from mgpu.comm.world import Named
-from mgpu.engine.backward_split import BlockGraph, Part, Tensors, trace
+from mgpu.engine.backward_split import trace
 from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
 from mgpu.engine.flat_params import FlatParams, as_stored
 from mgpu.engine.layout import Plan
-from mgpu.engine.shapes import carried_shape, carrier_spec, shape_carrier
+from mgpu.engine.program import Perform, Program
+from mgpu.engine.subgraphs import Part, Tensors
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import Block, Fields, Total
 
@@ -33,6 +35,14 @@ Indices = dict[str, Any]
 @functools.cache
 def _adder(count: int, dtype: tf.DType, rank: int) -> FastCall:
     return FastCall(lambda *parts: tf.add_n(parts))
+
+
+_zero = FastCall(lambda: tf.zeros([], tf.float64))
+
+
+def zero() -> tf.Tensor:
+    """The start of a sum, made on the device."""
+    return _zero()[0]
 
 
 def total_of(parts: Tensors) -> tf.Tensor:
@@ -59,6 +69,8 @@ class Work:
     """What each link keeps for its later passes."""
     losses: Tensors = field(default_factory=list)
     """This rank's share of the summed loss, in parts."""
+    results: Named = field(default_factory=dict)
+    """What has left the chain."""
 
     def add_gradient(self, name: str, gradient: tf.Tensor) -> None:
         self.gradients[name] = (
@@ -67,6 +79,8 @@ class Work:
 
 
 class Passes(Protocol):
+    """What one link does with a micro-batch."""
+
     def prepare(self, micro: Micro, own: Fields, keep_padding: bool) -> Indices:
         """With `keep_padding`, the arrays' shapes depend only on those of the fields."""
 
@@ -106,44 +120,35 @@ class TotalPasses:
 class BlockPasses:
     """The three parts of an ordinary block's traced graph."""
 
-    def __init__(
-        self, block: Block, chain: Chain, store: FlatParams, plan: Plan, traced: BlockGraph | None = None
-    ) -> None:
+    def __init__(self, block: Block, chain: Chain, store: FlatParams, plan: Plan, perform: Perform) -> None:
         self._block, self._chain, self._store = block, chain, store
         self._fuse, self._whole = plan.xla == "kernels", plan.xla == "blocks"
         recompute = plan.recompute[block.name]
-        self._trace = traced or trace(chain, block, recompute, self._fuse, plan.along_time, self._whole)
-        self._parts = self._trace.parts(recompute)
-        self._functions = [*map(self._stage, self._parts[:2]), self._stage_weights(self._parts[2])]
-        self._feeds = [_names(part.feeds) for part in self._parts]
-        self._fetches = [_names(part.fetches) for part in self._parts]
-        self._sources = [name for name in block.reads if name not in chain.fields]
+        self._trace = trace(chain, block, recompute, self._fuse, plan.along_time, self._whole)
+        parts = self._trace.parts(recompute)
+        self._programs = [
+            Program(self._trace, part, self._weights, perform, self._whole, last)
+            for part, last in zip(
+                parts, [None, None, functools.partial(self._accumulating, parts[2])], strict=True
+            )
+        ]
+        self._feeds = [_names(part.feeds) for part in parts]
+        self._fetches = [_names(part.fetches) for part in parts]
         self._zeros_like = FastCall(lambda *states: [tf.raw_ops.ZerosLike(x=x) for x in states])
 
     def _weights(self) -> Tensors:
-        return [self._store.value(weight) for weight in self._block.layer.weights]
+        return [self._store.value(weight) for weight in self._block.weights]
 
-    def _run_part(self, part: Part, *inputs: tf.Tensor) -> Tensors:
-        if not self._whole:
-            return self._trace.run(part, *self._weights(), *inputs)
-        inputs = tuple(map(carried_shape, part.feeds, inputs))
-        return list(map(shape_carrier, part.fetches, self._trace.run(part, *self._weights(), *inputs)))
-
-    def _specs(self, part: Part) -> list[tf.TensorSpec]:
-        return [carrier_spec(x) if self._whole else tf.TensorSpec(x.shape, x.dtype) for x in part.feeds]
-
-    def _stage(self, part: Part) -> FastCall:
-        return FastCall(compiled_if(self._whole, functools.partial(self._run_part, part)), self._specs(part))
-
-    def _stage_weights(self, part: Part) -> FastCall:
-        pairs = zip(self._block.layer.weights, self._trace.d_weights, strict=True)
+    def _accumulating(self, part: Part, run: Callable[..., Tensors]) -> Callable[..., tf.Tensor]:
+        """Adds the gradients that `run` gives to the store."""
+        pairs = zip(self._block.weights, self._trace.d_weights, strict=True)
         names = {weight.path: d.name for weight, d in pairs if d is not None}
-        trained = [weight for weight in self._block.layer.weights if weight.path in names]
+        trained = [weight for weight in self._block.weights if weight.path in names]
         # Each addition is an operation of its own, which costs a GPU's host more than joining its parts.
         groups = self._store.neighbours(trained) if self._whole else [[weight] for weight in trained]
 
         def differentiate(*inputs: tf.Tensor) -> Tensors:
-            found = dict(zip(_names(part.fetches), self._run_part(part, *inputs), strict=True))
+            found = dict(zip(_names(part.fetches), run(*inputs), strict=True))
             gradients = [[tf.ensure_shape(found[names[w.path]], w.shape) for w in group] for group in groups]
             return [as_stored(parts) if self._whole else parts[0] for parts in gradients]
 
@@ -156,7 +161,7 @@ class BlockPasses:
                     done = [add(self._store.gradients(group), gradient)]
             return after(done)
 
-        return FastCall(accumulate, self._specs(part))
+        return accumulate
 
     @functools.cached_property
     def _infer(self) -> FastCall:
@@ -172,7 +177,7 @@ class BlockPasses:
     def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
         """Runs a pass on `known`, leaving in it only what the later passes need."""
         if fetches := self._fetches[index]:
-            results = self._functions[index](*(known[name] for name in self._feeds[index]))
+            results = self._programs[index](*(known[name] for name in self._feeds[index]))
             known.update(zip(fetches, results, strict=False))
         results = [known[name] for name in _names(wanted)]
         for name in set(known).difference(*self._feeds[index + 1 :]):
@@ -184,9 +189,9 @@ class BlockPasses:
 
     def forward(self, work: Work) -> None:
         block = self._block
-        inputs = [work.values[name] if name in self._sources else work.fields[name] for name in block.reads]
+        inputs = [work.values[name] if name in work.values else work.fields[name] for name in block.reads]
         inputs += work.states.get(block.name, [])
-        if work.loss_scale is None:
+        if work.loss_scale is None and isinstance(block, Block):
             outputs = self._infer(*inputs)
         else:
             work.saved[block.name] = dict(zip(_names(self._trace.inputs), inputs, strict=True))
@@ -197,16 +202,17 @@ class BlockPasses:
 
     def backward(self, work: Work) -> None:
         block = self._block
-        d_outputs = [work.gradients.pop(name) for name in block.writes]
+        d_outputs = [work.gradients.pop(name) for name in self._chain.gradient_reads(block)]
         if block.carries_state:
             d_outputs += work.d_states.get(block.name) or self._zeros_like(*work.states[block.name])
         known = work.saved[block.name]
         known.update(zip(_names(self._trace.d_outputs), d_outputs, strict=True))
         del d_outputs
         d_inputs = self._run(1, known, self._trace.d_inputs)
-        for name, gradient in zip(self._sources, d_inputs, strict=False):
+        sources = self._chain.gradient_writes(block)
+        for name, gradient in zip(sources, d_inputs, strict=False):
             work.add_gradient(name, gradient)
-        work.d_states[block.name] = d_inputs[len(self._sources) :]
+        work.d_states[block.name] = d_inputs[len(sources) :]
 
     def weights(self, work: Work) -> None:
         self._run(2, work.saved.pop(self._block.name), [])

@@ -8,7 +8,7 @@ Each function takes `traced`, the tensor in the block's own graph, and leaves al
 
 import tensorflow as tf
 
-from mgpu.engine.backward_split import SHAPE_OPERATIONS
+from mgpu.engine.subgraphs import SHAPE_OPERATIONS
 
 
 def _is_shape(traced: tf.Tensor) -> bool:

@@ -20,14 +20,12 @@ class Table(keras.Layer):
         self.rows = self.add_weight((size, width), start, name="rows")
 
 
-class Softmax(keras.Layer):
-    """Cross-entropy over `hidden @ table.T + bias`. `smoothing` is spread evenly over all words."""
+class CrossEntropy:
+    """The loss's arithmetic on a tile."""
 
-    def __init__(self, name: str, table: Table, smoothing: float = 0.0) -> None:
-        super().__init__(name=name)
-        self.table, self.smoothing = table, smoothing
-        self.bias = self.add_weight((table.size,), "zeros", name="bias", autocast=False)
-        self._shares = (1 - smoothing, smoothing / table.size)
+    smoothing = 0.0
+    _shares = (1.0, 0.0)
+    """Of the wanted probability: for the target, and for every word."""
 
     def score(
         self, hidden: tf.Tensor, rows: tf.Tensor, bias: tf.Tensor, targets: tf.Tensor
@@ -59,6 +57,16 @@ class Softmax(keras.Layer):
         shares = tf.constant(self._shares, bias.dtype)
         d_logits, d_bias = kernel(_errors)(logits, bias, targets, normaliser, weights, shares)
         return tf.matmul(d_logits, rows), tf.matmul(d_logits, hidden, transpose_a=True), d_bias
+
+
+class Softmax(CrossEntropy, keras.Layer):
+    """Cross-entropy over `hidden @ table.T + bias`. `smoothing` is spread evenly over all words."""
+
+    def __init__(self, name: str, table: Table, smoothing: float = 0.0) -> None:
+        super().__init__(name=name)
+        self.table, self.smoothing = table, smoothing
+        self.bias = self.add_weight((table.size,), "zeros", name="bias", autocast=False)
+        self._shares = (1 - smoothing, smoothing / table.size)
 
 
 def _statistics(

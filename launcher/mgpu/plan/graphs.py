@@ -10,9 +10,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from mgpu.compat.tensorflow import called_graph, loop_body
-from mgpu.engine.backward_split import BlockGraph, Tensors
+from mgpu.compat.graphs import called_graphs
+from mgpu.engine.backward_split import BlockGraph
 from mgpu.engine.layout import RECOMPUTE_SPAN
+from mgpu.engine.subgraphs import Tensors
 from mgpu.layers.tracing import ancestors
 from mgpu.plan.profile import DEGREES, WORK, PassProfile
 from mgpu.recipe.settings import Recompute
@@ -30,6 +31,8 @@ other kernel is allowed half."""
 
 
 class Reader:
+    """Turns the sizes in a graph that was traced at its `shape` into polynomials."""
+
     def __init__(self, axes: int, sizes: Iterable[int]) -> None:
         """No prime may divide one of the model's own `sizes`."""
         sizes = list(sizes)
@@ -96,7 +99,7 @@ class Reader:
 
     def _scratch(self, op: tf.Operation) -> list[np.ndarray]:
         if op.type in _LOOPS:
-            return self._peaks(_body(op), loop_body(op).outputs)
+            return self._peaks(_body(op), called_graphs(op)[0].outputs)
         if op.type in _KERNELS:
             return [
                 self.polynomial(
@@ -126,6 +129,10 @@ class Reader:
                 )
                 count("matrix_elements", _elements(op.inputs[1]))
                 count("bytes", _bytes(op.inputs[0]), 4 * _elements(op.outputs[0]))
+            elif multiplications := _multiplications(op):
+                count("kernels", 1)
+                count("flops", 2 * multiplications)
+                count("bytes", *map(_bytes, [*op.inputs, *op.outputs]))
             elif op.type in _KERNELS:
                 count("kernels", 1 + (len(op.inputs) + len(op.outputs)) // _ARGUMENTS_PER_LAUNCH)
                 count("kernel_elements", *map(_elements, [*op.inputs, *op.outputs]))
@@ -135,15 +142,31 @@ class Reader:
         return total
 
 
+def _multiplications(op: tf.Operation) -> int:
+    """Those of an einsum, or of a convolution or either of its gradients."""
+    if op.type == "Einsum" and len(op.inputs) == 2 and op.inputs[0].shape.rank:
+        operands, result = op.get_attr("equation").decode().split("->")
+        before, _, after = operands.split(",")[0].partition("...")
+        shape = op.inputs[0].shape
+        sizes = dict(zip(before, shape, strict=False)) | dict(zip(after[::-1], shape[::-1], strict=False))
+        return _elements(op.outputs[0]) * math.prod(n or 1 for axis, n in sizes.items() if axis not in result)
+    if not op.type.startswith(("Conv", "DepthwiseConv")):
+        return 0
+    kernel = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
+    images = op.inputs[2] if "Backprop" in op.type else op.outputs[0]
+    depth = kernel.shape[:2] if op.type.startswith("Depthwise") else kernel.shape[:-1]
+    return _elements(images) * (depth.num_elements() or 1)
+
+
 def _body(loop: tf.Operation) -> list[tf.Operation]:
-    graph = loop_body(loop)
+    graph = called_graphs(loop)[0]
     needed = ancestors(graph.outputs)
     return [op for op in graph.get_operations() if op in needed and op.type != "Placeholder"]
 
 
 def _reduced(kernel: tf.Operation) -> list[int]:
     """The elements that go into each of its reductions."""
-    graph = called_graph(kernel)
+    graph = called_graphs(kernel)[0]
     reductions = (op for op in ancestors(graph.outputs) if op.type in _REDUCTIONS)
     return [
         _elements(op.inputs[0]) for op in reductions if _elements(op.inputs[0]) > _elements(op.outputs[0])
@@ -168,7 +191,7 @@ def _bytes(x: tf.Tensor | tf.TensorSpec) -> int:
 def _filled_bytes(empty: tf.Tensor) -> int:
     """Of a list that a loop adds to at each turn, as TensorFlow's own gradient of a loop does."""
     for loop in (op for op in empty.consumers() if op.type in _LOOPS):
-        last = loop_body(loop).outputs[[x is empty for x in loop.inputs].index(True)]
+        last = called_graphs(loop)[0].outputs[[x is empty for x in loop.inputs].index(True)]
         while last.op.type == "Identity":
             last = last.op.inputs[0]
         if last.op.type in ("TensorListPushBack", "TensorListSetItem"):
@@ -189,4 +212,4 @@ def _root(x: tf.Tensor) -> tf.Tensor:
 
 
 def _invariant(loop: tf.Operation, index: int) -> bool:
-    return _root(loop_body(loop).outputs[index]) is loop_body(loop).inputs[index]
+    return _root(called_graphs(loop)[0].outputs[index]) is called_graphs(loop)[0].inputs[index]

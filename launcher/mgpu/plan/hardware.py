@@ -4,12 +4,13 @@ import functools
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ValidationError
 
 from mgpu.errors import InputError, near_miss
 from mgpu.plan.gpu_memory import GpuMemory, cuda_reserve
+from mgpu.plan.problem import Problem
 from mgpu.plan.profile import Rates
 from mgpu.recipe.load import parse_yaml
 from mgpu.recipe.settings import Count, Positive, Precision, Settings
@@ -78,8 +79,24 @@ class Hardware:
     """Whether the devices are faster in float16 than in float32."""
     gpu_memory: GpuMemory | None = None
 
+    @property
+    def cores_a_rank(self) -> int:
+        return max(len(self.cores) // self.count, 1)
+
+    def problem(self, timed: Rates | None, **workload: Any) -> Problem:
+        """Planning a workload on these devices. A processor's rates are `timed`, and a GPU's extrapolated."""
+        rates = self.gpu.rates(workload["precision"]) if self.gpu else timed
+        assert rates is not None
+        cores = None if self.gpu else len(self.cores)
+        workload.update(hosts=self.hosts, network_gbps=self.network_gbps)
+        return Problem(rates=rates, devices=self.count, memory=self.memory, cores=cores, **workload)
+
     def with_gpu_memory(self, gpu_memory: GpuMemory) -> Self:
         return replace(self, gpu_memory=gpu_memory, memory=gpu_memory.unplanned_limit(self.count))
+
+    def with_fixed_limit(self) -> Self:
+        """For a script, whose ranks get their allocator's limit before there is a plan."""
+        return self.with_gpu_memory(replace(self.gpu_memory, cap=self.memory)) if self.gpu_memory else self
 
     def with_larger_reserve(self) -> Self:
         """Leaves NCCL more, after it ran out of memory."""

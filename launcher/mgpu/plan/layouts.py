@@ -75,6 +75,9 @@ def orders(problem: Problem, layout: Layout) -> list[Layout]:
 def with_microbatches(problem: Problem, layout: Layout) -> Iterator[tuple[Layout, bool]]:
     """Each count worth trying, with whether it cuts along time."""
     pins = problem.pins
+    if not problem.profile.separable:
+        yield layout, False
+        return
     timewise = problem.profile.causal and layout.stages > 1
     for split in [pins.split] if pins.split else ["rows", "time"] if timewise else ["rows"]:
         most = min(problem.longest) if split == "time" else -(-problem.batch_size // (2 * layout.data))

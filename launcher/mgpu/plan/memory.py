@@ -23,6 +23,8 @@ _DRAW_COPIES = 6
 
 @dataclass(frozen=True)
 class StageMemory:
+    """The bytes on each of a stage's devices."""
+
     weights: int
     gradients: int
     optimizer: int
@@ -63,8 +65,11 @@ def state(choice: Choice, stage: int) -> tuple[int, int, int]:
     for bucket, elements, holders in choice.buckets(stage):
         elements += bucket.padding + ALIGNMENT * holders
         weights += elements * bucket.itemsize
-        gradients += elements * 4
-        optimizer += elements / holders * 4 * (choice.problem.slots + (bucket.itemsize < 4))
+        if bucket.trained:
+            gradients += elements * 4
+            optimizer += elements / holders * 4 * choice.problem.slots
+        if bucket.master:
+            optimizer += elements / holders * 4
     return int(weights), int(gradients), int(optimizer)
 
 
@@ -80,6 +85,8 @@ def logits(choice: Choice, loss: LinkProfile) -> tuple[int, int]:
 
 def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> list[float]:
     """The scratch memory of `engine.lookup` and `engine.loss`, for each pass."""
+    if link.kind == "total":
+        return [0, 0, 0]
     itemsize, shards, width = choice.problem.itemsize, choice.layout.vocab, link.table[1]
     vectors = shape @ link.ids * shards * width
     if link.kind == "lookup":
@@ -118,7 +125,7 @@ class _Walk:
         choice, link = self._choice, self._choice.problem.profile.links[index]
         before = self._now()
         if link.kind != "block":
-            kept = link.reads if not link.writes and number == 0 else link.writes * (number == 1)
+            kept = (link.gradient_writes, link.gradient_reads, [])[number]
             self._pinned[index] = [*map(gradient_name, kept)]
             return before + _vocabulary_peaks(choice, link, self._shape)[number]
         profile = choice.passes(index)[number]
@@ -131,7 +138,9 @@ class _Walk:
     def _accumulation(self, link: LinkProfile) -> float:
         """What a block needs, besides its weights' gradients, to add them to the store."""
         problem = self._choice.problem
-        buckets = [bucket for bucket in problem.profile.buckets if link.name in bucket.users]
+        buckets = [
+            bucket for bucket in problem.profile.buckets if bucket.trained and link.name in bucket.users
+        ]
         sizes = [math.prod(shape) for bucket in buckets for shape in bucket.weights.values()]
         if problem.xla != "blocks":  # One gradient at a time is widened or padded.
             return (8 - problem.itemsize) * max(sizes, default=0)
@@ -151,7 +160,9 @@ class _Walk:
         for index in reversed(self._span):
             for number in numbers:
                 if 1 in numbers:
-                    self._flowing = set(map(gradient_name, self._choice.crossing(index + (number == 1))))
+                    self._flowing = set(
+                        map(gradient_name, self._choice.returning(index + 1 if number == 1 else index))
+                    )
                 peak = max(peak, self._pass(index, number))
         self._flowing = set()
         return Effect(peak, self._now())
@@ -173,7 +184,9 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMem
     peak += split.size(choice.crossing(span.start)) + split.size(choice.crossing(span.stop))  # In transit.
 
     buckets = list(choice.buckets(stage))
-    piece = min(choice.problem.piece, max((elements for _, elements, _ in buckets), default=0))
+    piece = min(
+        choice.problem.piece, max((elements for bucket, elements, _ in buckets if bucket.trained), default=0)
+    )
     drawing = 4 * _DRAW_COPIES * max((bucket.drawn for bucket, _, _ in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))

@@ -22,6 +22,8 @@ class Sampled:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
+    """A model, its batches and the devices."""
+
     profile: Profile
     rates: Rates
     devices: int
@@ -48,7 +50,7 @@ class Problem:
     @property
     def loss_tile(self) -> int:
         """Small enough for a processor's cache, or large enough to fill a GPU; and at most 64 tiles."""
-        rows = self.profile.links[-1].table[0]
+        rows = self.profile.loss.table[0] if self.profile.loss else 0
         return max(2048 if self.cores else 16384, 1 << (rows // 64).bit_length())
 
     @property
@@ -58,6 +60,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Choice:
+    """One way to run a problem."""
+
     problem: Problem
     layout: Layout
     along_time: bool
@@ -91,6 +95,12 @@ class Choice:
         links: list[LinkProfile] = self.problem.profile.links
         written = {name for link in links[:index] for name in link.writes}
         return written & {name for link in links[index:] for name in link.reads}
+
+    def returning(self, index: int) -> set[str]:
+        """The gradients that go back from link `index` to the one before it."""
+        links: list[LinkProfile] = self.problem.profile.links
+        written = {name for link in links[index:] for name in link.gradient_writes}
+        return written & {name for link in links[:index] for name in link.gradient_reads}
 
     def stages(self, bucket: BucketProfile) -> tuple[int, ...]:
         return tuple(sorted({self.stage_of[user] for user in bucket.users}))

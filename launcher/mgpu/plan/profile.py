@@ -43,6 +43,8 @@ def gradient_name(name: str) -> str:
 
 
 class PassProfile(BaseModel):
+    """The memory and the work of one of a block's three passes."""
+
     peaks: list[Polynomial]
     """Bytes that the pass has allocated, at each moment that can be its peak."""
     held: Polynomial
@@ -54,11 +56,16 @@ class PassProfile(BaseModel):
 
 
 class LinkProfile(BaseModel):
+    """One link of the chain, and the tensors that it exchanges with others."""
+
     name: str
     kind: Literal["block", "lookup", "loss", "total"]
     reads: list[str]
     """Without the batch's fields."""
     writes: list[str]
+    gradient_reads: list[str]
+    gradient_writes: list[str]
+    """The gradients that its backward pass takes and gives, by their tensors' names."""
     passes: dict[Recompute, list[PassProfile]] = {}
     """Of a block: forward, backward and weights, for each way to recompute that differs."""
     table: tuple[int, int] = (0, 0)
@@ -68,10 +75,15 @@ class LinkProfile(BaseModel):
 
 
 class BucketProfile(BaseModel):
+    """Weights that are stored together."""
+
     users: list[str]
     by_rows: bool
     itemsize: int
     weights: dict[str, tuple[int, ...]]
+    trained: bool
+    master: bool
+    """Whether a float32 copy is kept of its working weights."""
     drawn: int
     """The most elements that are initialised at once."""
 
@@ -88,11 +100,20 @@ class BucketProfile(BaseModel):
 
 
 class Profile(BaseModel):
+    """A whole model."""
+
     links: list[LinkProfile]
     buckets: list[BucketProfile]
     tensors: dict[str, Polynomial]
     """The bytes of each tensor that links exchange."""
     causal: bool
+    separable: bool = True
+    """Whether parts of a batch can go through it one after another."""
+
+    @functools.cached_property
+    def loss(self) -> LinkProfile | None:
+        """The link that has the sharded cross-entropy."""
+        return next((link for link in self.links if link.kind == "loss"), None)
 
     @property
     def parameters(self) -> int:

@@ -40,6 +40,7 @@ def _profile(request: ProfileRequest, ways: list[Recompute]) -> Profile:
     os.sched_setaffinity(0, _CORES)
     import tensorflow as tf
 
+    from mgpu.engine.backward_split import trace
     from mgpu.engine.chain import Chain
     from mgpu.plan.graphs import Reader
     from mgpu.plan.tracer import profile_of
@@ -52,7 +53,7 @@ def _profile(request: ProfileRequest, ways: list[Recompute]) -> Profile:
     sizes = [value for value in settings if type(value) is int and value]
     reader = Reader(examples.lengths.shape[1], sizes)
     chain = Chain(task, request.data, request.precision, reader.shape)
-    return profile_of(chain, reader, ways, request.fuse)
+    return profile_of(chain, reader, ways, lambda block: trace(chain, block, ways[0], request.fuse))
 
 
 def _whole_profile(request: ProfileRequest) -> Profile:

@@ -13,17 +13,23 @@ from mgpu.units import size
 
 
 class Tensor(BaseModel):
+    """Something large that a model keeps in memory."""
+
     name: str
     description: str
     bytes: int
 
 
 class RunnerUp(BaseModel):
+    """A layout that was not chosen, and why."""
+
     layout: Layout
     reason: str
 
 
 class Report(Plan):
+    """A plan with what the planner expects of it."""
+
     fits: bool
     peak_bytes: list[int]
     """For each rank."""
@@ -46,16 +52,31 @@ class Report(Plan):
     modules: list[Path] = Field(default_factory=list)
     """The user's own Python files that the model loads."""
 
+    def refusal(self) -> str:
+        """What to tell the user of a plan that does not fit."""
+        lines = [
+            f"This does not fit in {size(self.memory_limit)} a device. "
+            f"The leanest plan, {self.layout}, needs {size(self.needed_bytes)}. Its largest parts:",
+            *(f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}" for tensor in self.largest),
+            "It fits with any one of these:",
+            *(f"  {remedy}" for remedy in self.remedies),
+        ]
+        return "\n".join(lines)
+
 
 def _largest(estimate: Estimate) -> list[Tensor]:
     choice, problem = estimate.choice, estimate.choice.problem
     shape, links = memory.worst_shape(choice), problem.profile.links
-    tokens, words = memory.logits(choice, links[-1])
-    found = [(links[-1].name, f"logits [{tokens}, {words}]", tokens * words * problem.itemsize)]
+    found = []
+    if loss := problem.profile.loss:
+        tokens, words = memory.logits(choice, loss)
+        found.append((loss.name, f"logits [{tokens}, {words}]", tokens * words * problem.itemsize))
     for bucket in problem.profile.buckets:
-        each = 8 + 4 * problem.slots + 2 * (bucket.itemsize < 4)
+        each, role = bucket.itemsize + (4 if bucket.master else 0), "frozen"
+        if bucket.trained:
+            each, role = each + 4 + 4 * problem.slots, "with its training state"
         for name, dimensions in bucket.weights.items():
-            found.append((name, f"{list(dimensions)} with its training state", each * math.prod(dimensions)))
+            found.append((name, f"{list(dimensions)} {role}", each * math.prod(dimensions)))
     for index, link in enumerate(links):
         if link.kind == "block":
             found.append((link.name, "stored activations", int(shape @ choice.passes(index)[0].held)))
@@ -94,7 +115,7 @@ def describe(
         stage_of=choice.stage_of,
         recompute={link.name: way for link, way in zip(problem.profile.links, choice.recompute, strict=True)},
         along_time=choice.along_time,
-        loss_chunk=choice.loss_chunk,
+        loss_chunk=choice.loss_chunk if problem.profile.loss else 0,
         loss_tile=problem.loss_tile,
         piece=problem.piece,
         costs=list(best.costs),

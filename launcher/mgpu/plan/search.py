@@ -19,6 +19,8 @@ _CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
 
 @dataclass(frozen=True)
 class Estimate:
+    """The time and the memory of a choice."""
+
     choice: Choice
 
     @functools.cached_property
@@ -79,7 +81,8 @@ def _cuts(problem: Problem, layout: Layout) -> set[tuple[int, ...]]:
     seconds = speed.link_seconds(whole).sum(axis=1)
     state = np.zeros(len(links))
     for bucket, elements, holders in whole.buckets(0):
-        state += [elements * (8 + 8 / holders) * (link.name in bucket.users) for link in links]
+        each = 8 + 8 / holders if bucket.trained else bucket.itemsize
+        state += [elements * each if link.name in bucket.users else 0 for link in links]
     shape = memory.worst_shape(whole)
     total = state + np.array([shape @ link.passes["none"][0].held if link.passes else 0 for link in links])
     blends = [seconds, seconds / seconds.sum() + total / total.sum(), total, state + 1]
@@ -110,7 +113,8 @@ def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
         layouts.with_microbatches(problem, layout), cuts, policies
     ):
         choice = Choice(problem, divided, along_time, starts, policy, _CHUNKS[0])
-        tokens = round(memory.worst_shape(choice) @ problem.profile.links[-1].ids) * layout.vocab
+        loss = problem.profile.loss
+        tokens = round(memory.worst_shape(choice) @ loss.ids) * layout.vocab if loss else 0
         # The size that the worst batch's chunks really get, so that no smaller batch has larger ones.
         limits = [problem.pins.loss_chunk] if problem.pins.loss_chunk else _CHUNKS
         chunks = {chunk_size(tokens, limit) for limit in limits}

@@ -61,21 +61,18 @@ class Load:
             )
             return np.array([seconds, 0, seconds])
         passes = np.array([rates.vector @ np.array(one.work) @ self.shape for one in link.passes[recompute]])
-        weights = sum(b.elements for b in problem.profile.buckets if link.name in b.users)
+        weights = sum(b.elements for b in problem.profile.buckets if b.trained and link.name in b.users)
         return passes * self._slowing + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
 
     def _accumulate(self, elements: float) -> float:
-        return (
-            elements
-            * (12 + (4 + self._problem.itemsize) * (self._problem.itemsize < 4))
-            * self._problem.rates.bytes
-        )
+        widening = 4 + self._problem.itemsize if self._problem.itemsize < 4 else 0
+        return elements * (12 + widening) * self._problem.rates.bytes
 
     def _exchange(self, count: float, whole_bytes: float) -> float:
         rates, shards = self._problem.rates, self._layout.vocab
-        inside = (shards > 1) * count * rates.transfers + whole_bytes * (
-            1 - 1 / shards
-        ) * rates.transfer_bytes
+        if shards == 1:
+            return 0
+        inside = count * rates.transfers + whole_bytes * (1 - 1 / shards) * rates.transfer_bytes
         return inside + self._between_shards.seconds(count, whole_bytes)
 
     def _loss(self, link: LinkProfile, tokens: int, limit: int) -> float:
@@ -102,10 +99,8 @@ def load(problem: Problem, layout: Layout, along_time: bool) -> Load:
 def link_seconds(choice: Choice) -> np.ndarray:
     """[link, pass] over all micro-batches."""
     seconds = load(choice.problem, choice.layout, choice.along_time).seconds
-    last = len(choice.recompute) - 1
-    return np.array(
-        [seconds(i, way, choice.loss_chunk * (i == last)) for i, way in enumerate(choice.recompute)]
-    )
+    chunks = [choice.loss_chunk if link.kind == "loss" else 0 for link in choice.problem.profile.links]
+    return np.array([*map(seconds, range(len(chunks)), choice.recompute, chunks)])
 
 
 def stage_costs(choice: Choice) -> tuple[Cost, ...]:
@@ -131,14 +126,12 @@ def stage_costs(choice: Choice) -> tuple[Cost, ...]:
 def update_seconds(choice: Choice, stage: int) -> float:
     """Summing the gradients, the update itself, and sharing the new weights."""
     rates, piece, total = choice.problem.rates, choice.problem.piece, 0.0
-    for profile, elements, holders in choice.buckets(stage):
+    for profile, elements, holders in (found for found in choice.buckets(stage) if found[0].trained):
         own = elements / holders
         total += 2 * np.ceil(own / piece) * rates.calls
         total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
-        total += (
-            2 * (holders > 1) * rates.transfers
-            + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
-        )
+        if holders > 1:
+            total += 2 * rates.transfers + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
         link = links.between_holders(choice.problem, choice.layout, choice.stages(profile), profile.by_rows)
         total += link.seconds(2, elements * (4 + profile.itemsize))
     return total

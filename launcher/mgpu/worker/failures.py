@@ -17,8 +17,7 @@ def describe_failure(job: Job, rank: int, error: BaseException) -> dict[str, str
     if isinstance(error, MgpuError):
         return {"cause": "input" if isinstance(error, InputError) else "error", "message": str(error)}
     if isinstance(error, TransportOutOfMemory):
-        advice = " Leave it more with a lower --memory." if job.script else ""
-        return {"cause": "reserve", "message": f"NCCL ran out of memory on rank {rank}.{advice}"}
+        return {"cause": "reserve", "message": f"NCCL ran out of memory on rank {rank}."}
     if full := full_disk(error):
         return {"cause": "error", "message": f"Rank {rank} failed. {full}"}
     summary = traceback.format_exception_only(error)[0].strip()[:1000]

@@ -31,7 +31,7 @@ class Heartbeat:
         self.stalled: Callable[[], bool] = lambda: False
         """Whether its GPU is stuck in a transfer. The rank then waits for the others, wherever it is."""
         self._report, self._rank, self._seconds, self._patient = report, rank, seconds, False
-        self._joining, self._lock = False, threading.Lock()
+        self._joining, self._idle, self._lock = False, False, threading.Lock()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     @contextlib.contextmanager
@@ -42,6 +42,15 @@ class Heartbeat:
             yield
         finally:
             self._patient = before
+
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Surrounds a wait for a script, which may take any time."""
+        self._idle = True
+        try:
+            yield
+        finally:
+            self._idle = False
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
@@ -71,7 +80,7 @@ class Heartbeat:
             mark, used = self.mark(), _cpu_seconds({thread.native_id for thread in ignored})
             busy = not waiting and (stack != before[1] or used - before[2] > _IDLE_SHARE * self._seconds)
             state: State = "waiting" if waiting else "working" if busy or self._patient else "blocked"
-            if mark != before[0] or (busy and self._patient):
+            if mark != before[0] or (busy and self._patient) or self._idle:
                 state = "moving"
             self._send(state, stack[:2500])
             before = (mark, stack, used)

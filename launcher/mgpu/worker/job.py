@@ -18,6 +18,8 @@ _PREFIX = "@mgpu "
 
 
 class Device(BaseModel):
+    """Where one rank runs: a GPU, or some of a host's cores."""
+
     memory: int
     """The allocator's limit, in bytes."""
     cores: list[int]
@@ -44,6 +46,8 @@ class Device(BaseModel):
 
 
 class Job(BaseModel):
+    """All that the launcher tells the ranks when it starts them."""
+
     run: Path
     data: Path
     devices: list[Device]
@@ -53,7 +57,7 @@ class Job(BaseModel):
     hang_seconds: int = HANG_SECONDS
     """How long a rank may be silent or idle before it counts as frozen."""
     script: dict[str, Any] | None = None
-    """A user's program in place of a recipe, as `mgpu.script.request` describes it."""
+    """A user's program in place of a recipe: its `words`, its `folder`, and whether it uses `horovod`."""
 
     def log(self, rank: int) -> Path:
         return self.run / "logs" / f"rank-{rank}.log"

@@ -10,6 +10,8 @@ import threading
 
 from mgpu.cluster import mpi, remote, shared_memory
 from mgpu.errors import MgpuError
+from mgpu.frontends.horovod.program import run as run_horovod_script
+from mgpu.frontends.keras.worker import serve
 from mgpu.frontends.recipe.worker import train
 from mgpu.worker.failures import describe_failure
 from mgpu.worker.job import Job, Reporter
@@ -50,12 +52,13 @@ def main() -> None:
     status = 0
     try:
         _settle(job, rank)
-        if job.script:
-            from mgpu.script.program import run
-
-            run(job, rank, stop, report)
-        else:
+        if job.script is None:
             train(job, rank, stop, report)
+        elif job.script["horovod"]:
+            run_horovod_script(job, rank, report)
+            return  # Python's own exit closes the files that the script has left open.
+        else:
+            serve(job, rank, report)
     except BaseException as error:
         report("failure", **describe_failure(job, rank, error), orderly=False)
         status = 1

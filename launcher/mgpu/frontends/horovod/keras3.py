@@ -14,6 +14,7 @@ import horovod.tensorflow.keras
 import keras
 import tensorflow as tf
 
+from mgpu.compat.keras import leave_out_xla_by_default
 from mgpu.errors import InputError
 
 
@@ -103,4 +104,4 @@ def mend() -> None:
     keras.Optimizer.lr = keras.Optimizer.learning_rate
     keras.optimizers.LossScaleOptimizer.lr = keras.optimizers.LossScaleOptimizer.learning_rate
     keras.Variable.ref = lambda variable: variable.value.ref()
-    keras.Model._resolve_auto_jit_compile = lambda _: False  # XLA cannot compile Horovod's operations.
+    leave_out_xla_by_default()  # It cannot compile Horovod's operations.

@@ -18,11 +18,12 @@ from mgpu.engine.executor import Executor, Inputs
 from mgpu.engine.feed import Batch, Feed, ahead
 from mgpu.engine.flat_params import FlatParams
 from mgpu.engine.initial import Initial
-from mgpu.engine.layout import Plan
+from mgpu.engine.layout import SLOTS, Plan
 from mgpu.engine.optimizer import Optimizer
 from mgpu.engine.padding import padded_lengths
 from mgpu.engine.passes import States
 from mgpu.engine.program_cache import Turns
+from mgpu.engine.recipe_rule import RecipeRule
 from mgpu.engine.recurrent_state import Carry
 from mgpu.engine.replay import Replay
 from mgpu.engine.saver import Saver
@@ -48,6 +49,8 @@ class ValidationOutOfMemory(Exception):
 
 @dataclass(frozen=True)
 class Outcome:
+    """The figures of one training step."""
+
     loss: float
     """Per target token."""
     gradient_norm: float | None
@@ -58,6 +61,8 @@ class Outcome:
 
 
 class Trainer:
+    """One rank's part of a recipe's training: its model, its optimizer and its share of each batch."""
+
     def __init__(self, recipe: Recipe, data: Path, plan: Plan, world: World) -> None:
         self.settings, self.world, self.task = recipe.train, world, recipe.task()
         self._data = data
@@ -71,7 +76,9 @@ class Trainer:
         self._chain = Chain(self.task, data, plan.precision)
         self.store = FlatParams(self._chain, plan, world.rank)
         self.executor = Executor(self._chain, self.store, plan, world)
-        self.optimizer = Optimizer(self.settings, self.store, world, plan)
+        self.optimizer = Optimizer(self.store, world, plan, SLOTS[self.settings.optimizer])
+        self.rule = RecipeRule(self.settings, self.optimizer, world, plan)
+        self._kinds = (WEIGHTS, *SLOTS[self.settings.optimizer])
         size, static = self.settings.batch_size, plan.xla == "blocks"
         shapes = padded_lengths(training, size) if static else ()
         splitter = Splitter(plan.layout, size, longest(training), plan.along_time, shapes)
@@ -85,9 +92,9 @@ class Trainer:
             return Replay(name, function, world.clock, turns.turn) if static else function
 
         self._passes = replayed("passes", self._passes_and_totals)
-        self._update = replayed("update", self.optimizer.apply)
+        self._update = replayed("update", self.rule.apply)
         self._evaluate = replayed("validation", self.executor.queue)
-        self._parts: dict[str, Optimizer | Carry] = dict.fromkeys(self.optimizer.kinds, self.optimizer)
+        self._parts: dict[str, Optimizer | Carry] = dict.fromkeys(self._kinds, self.optimizer)
         self._shapes = dict.fromkeys(self._parts, self.store.shapes)
         self._carry = Carry(self._chain, plan, splitter, world.rank)
         if training.order == "streams":
@@ -110,7 +117,7 @@ class Trainer:
 
     def save(self, checkpoints: Checkpoints, wait: bool = True, prune: bool = True) -> None:
         """Without `wait`, the checkpoint is completed during later steps, or by `saver.finish()`."""
-        state: dict[str, Iterable[Range]] = {kind: self.optimizer.dump(kind) for kind in self.optimizer.kinds}
+        state: dict[str, Iterable[Range]] = {kind: self.optimizer.dump(kind) for kind in self._kinds}
         if CARRIED in self._parts:
             state[CARRIED] = list(self._carry.dump(CARRIED))
         self.saver.start(checkpoints, self.progress, self.settings.keep_checkpoints if prune else None, state)
@@ -134,7 +141,7 @@ class Trainer:
             if splitter.shapes:
                 compiling(done, len(batches))
             if training:
-                self._passes((self.executor.inputs(batch, 0.0, {}), self.optimizer.controls(1.0, 0.0, 1)))
+                self._passes((self.executor.inputs(batch, 0.0, {}), self.rule.controls(1.0, 0.0, 1)))
                 self.store.clear()
             else:
                 self._validate(batch, {})
@@ -144,7 +151,7 @@ class Trainer:
         inputs, controls = given
         loss, states = self.executor.queue(inputs)
         with self.world.clock.span("compute", "gradient norm"):
-            return self.optimizer.totals(loss, controls), states
+            return self.rule.totals(loss, controls), states
 
     def step(self, batch: Batch, remark: Any = lambda: None) -> Outcome:
         """Trains on a batch. Ranks exchange one control message a step, and `remark()` travels in it.
@@ -157,7 +164,7 @@ class Trainer:
         count = batch.examples if self._chain.loss.mean_over == "examples" else batch.tokens
         rate = learning_rate(settings, progress.step + 1, progress.plateaus)
         inputs = self.executor.inputs(batch, scale / count, self._carry.states)
-        totals, states = self._passes((inputs, self.optimizer.controls(scale, rate, progress.updates + 1)))
+        totals, states = self._passes((inputs, self.rule.controls(scale, rate, progress.updates + 1)))
         self.saver.release()
         written, remarks = zip(*self.world.share((self.saver.written(), remark())), strict=True)
         if all(written):

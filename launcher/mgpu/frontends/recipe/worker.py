@@ -8,10 +8,10 @@ import traceback
 
 from mgpu.engine.layout import Plan
 from mgpu.files import full_disk
+from mgpu.frontends.python import flush_files
 from mgpu.inference.validation_scorer import score_checkpoint
 from mgpu.recipe.load import BUNDLED, load
 from mgpu.run.folder import Marker, read_marker
-from mgpu.script.host import flush_files
 from mgpu.worker.device_setup import reserve, set_up_device
 from mgpu.worker.failures import describe_failure
 from mgpu.worker.heartbeat import Heartbeat

@@ -1,0 +1,38 @@
+"""Noticing every use of a variable.
+
+Each goes through the variable's handle: either Python asks for that, or it calls a function that has
+captured it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+
+def handle_of(variable: tf.Variable) -> tf.Tensor:
+    """Asking for it this way is no use of the variable."""
+    return vars(variable)["_handle"]
+
+
+def watch_variables(notice: Callable[[tf.Tensor], None]) -> None:
+    """From now on, `notice` gets the handle of any variable that is about to be used."""
+    call = ConcreteFunction._call_flat
+
+    def get(variable: tf.Variable) -> Any:
+        if "_handle" not in vars(variable):
+            raise AttributeError("_handle")
+        notice(handle := handle_of(variable))
+        return handle
+
+    def put(variable: tf.Variable, handle: Any) -> None:
+        vars(variable)["_handle"] = handle
+
+    def call_flat(function: ConcreteFunction, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
+        for handle in captured_inputs:
+            notice(handle)
+        return call(function, tensor_inputs, captured_inputs)
+
+    BaseResourceVariable._handle, ConcreteFunction._call_flat = property(get, put), call_flat

@@ -1,1 +1,0 @@
-"""Running a user's own Keras or Horovod script on every device."""
