@@ -1,6 +1,6 @@
 """Unchanged Keras scripts under mgpu, beside plain Python and Horovod. Needs an otherwise idle machine.
 
-Arguments choose among the parts: lstm_lm, cnn. The default is both.
+Arguments choose among the parts: lstm_lm, cnn, tiny. The default is all.
 """
 
 import subprocess
@@ -32,12 +32,15 @@ def lstm_lm() -> None:
         row(precision, *map(round, (ours, ported, looped)), f"{ours / max(ported, looped):.2f}")
 
 
-def cnn() -> None:
-    table("CNN, ms a step, round", "Plain Keras", "mgpu, 1 rank", "mgpu, 2 ranks")
+def beside_python(name: str) -> None:
+    table(f"{name}, ms a step, round", "Plain Keras", "mgpu, 1 rank", "mgpu, 2 ranks")
     for number in range(1, 6):  # In turns, so that all see the same drift.
-        row(number, *(f"{1e3 * step_seconds(ranks, 'cnn', 'float32'):.1f}" for ranks in (None, 1, 2)))
+        row(number, *(f"{1e3 * step_seconds(ranks, name, 'float32'):.2f}" for ranks in (None, 1, 2)))
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["lstm_lm", "cnn"]:
-        {"lstm_lm": lstm_lm, "cnn": cnn}[part]()
+    for part in sys.argv[1:] or ["lstm_lm", "cnn", "tiny"]:
+        if part == "lstm_lm":
+            lstm_lm()
+        else:
+            beside_python(part)

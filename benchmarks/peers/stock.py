@@ -1,4 +1,4 @@
-"""An ordinary Keras script. Arguments: `lstm_lm` or `cnn`, a precision, and perhaps one option.
+"""An ordinary Keras script. Arguments: `lstm_lm`, `cnn` or `tiny`, a precision, and perhaps one option.
 
 The option is `horovod` for that port, or `xla` for many steps of `lstm_lm` under XLA, which rules out cuDNN.
 Prints the median seconds of a step, after the first quarter.
@@ -22,6 +22,9 @@ if name == "lstm_lm":
         layers.LSTM(1024, return_sequences=True, use_cudnn=False if xla else "auto") for _ in range(2)
     ]
     body = [layers.Embedding(32_000, 512), *recurrent, layers.Dense(32_000)]
+elif name == "tiny":
+    batch, x, y = 32, np.random.rand(32 * 3000, 8).astype("float32"), np.random.randint(10, size=32 * 3000)
+    body = [layers.Dense(16, activation="relu"), layers.Dense(10)]
 else:
     batch, x, y = (
         128,
