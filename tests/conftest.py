@@ -20,6 +20,39 @@ def pytest_addoption(parser):
     parser.addoption(
         "--matrix", action="store_true", help="compare every layout with one device, not a sample"
     )
+    parser.addoption("--slow", action="store_true", help="run the files that are otherwise left out")
+    parser.addoption("--brief", action="store_true", help="launch each script once, not under two layouts")
+
+
+SLOW = [
+    "clusters",
+    "drawn_models",
+    "equality",
+    "faults",
+    "fine_tuning",
+    "gpu",
+    "gpu_inference",
+    "gpu_plans",
+    "planner",
+    "relaunch",
+    "scoring",
+    "script_restarts",
+    "scripts",
+    "trained",
+    "transfers",
+]
+"""These files run with `--slow`, or when they are named. They would take the suite past ten minutes."""
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if item.get_closest_marker("matrix") and not config.getoption("matrix"):
+            return False
+        is_slow = item.path.stem.removeprefix("test_") in SLOW
+        return config.args_source == config.ArgsSource.ARGS or is_slow == config.getoption("slow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,8 +34,8 @@ def script(folder, text):
     return "train.py"
 
 
-def plain_results(*words):
-    result = python(*words)
+def plain_results(*words, **options):
+    result = python(*words, **options)
     assert result.returncode == 0, result.stderr
     return results(result.stdout)
 

@@ -236,6 +236,41 @@ def test_the_example_job_is_signalled_requeues_and_ends_on_one_node(slurm, job, 
     np.testing.assert_allclose(losses(job.run), one_device, rtol=1e-5)
 
 
+SLOW_SCRIPT = """
+import json, os, time
+import keras, numpy as np, tensorflow as tf
+keras.utils.set_random_seed(5)
+def paced(y_true, y_pred):
+    tf.numpy_function(lambda: time.sleep(0.5 * os.path.exists("pace")), [], [])
+    return keras.losses.mean_squared_error(y_true, y_pred)
+model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(8), keras.layers.Dropout(0.2)])
+model.compile(keras.optimizers.Adam(0.01), paced)
+history = model.fit(np.random.rand(40, 3), np.random.rand(40, 8), 8, epochs=100, verbose=0).history
+print("RESULT", json.dumps({"figures": history | {"weights": model.get_weights()[0].tolist()}}))
+"""
+
+
+def test_a_submitted_script_is_signalled_requeues_and_ends_with_the_undisturbed_weights(slurm, tmp_path):
+    (alpha, beta), run = slurm, tmp_path / "runs" / "train"
+    (tmp_path / "train.py").write_text(SLOW_SCRIPT)
+    (tmp_path / "pace").touch()
+    options = ["--cpus", 2, "--nodes", 2, "--time", 30, "--memory", "64MiB"]
+    number = alpha.run(*COMMAND, "submit", *options, "train.py", cwd=tmp_path).stdout.strip()
+    eventually(lambda: [*run.glob("fits/fit-1.npz")] or waiting(alpha, number, tmp_path))
+    assert beta.processes("mgpu.worker.main")
+    alpha.run("scancel", "--batch", "--signal=USR1", number)
+    eventually(lambda: state(alpha, number) not in ("RUNNING", "COMPLETING"))
+    waiting(alpha, number, tmp_path)
+    (tmp_path / "pace").unlink()
+    time.sleep(2)  # Slurm refuses to start a job in the second in which it revoked its credential.
+    alpha.run("scontrol", "update", f"JobId={number}", "StartTime=now")
+    said = finished(alpha, number, tmp_path)
+    (step,) = re.findall(r"Stopped by SIGUSR1, with a checkpoint of step (\d+)\..* Requeueing", said)
+    assert f"resumes after step {step}," in said
+    assert [record["step"] for record in records(run)] == [*range(1, 501)]
+    assert not differences(results(said)["figures"], plain_results(tmp_path / "train.py")["figures"])
+
+
 def test_a_submitted_job_gets_its_text_as_typed_and_opens_no_port_to_other_hosts(
     slurm, job, corpus, one_device, tmp_path
 ):

@@ -10,10 +10,13 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import COMMAND, TESTS, mgpu
+from mgpu.cli.launch import choose_transport
 from mgpu.cluster import local_mpirun
 from mgpu.cluster.devices import Gpu
+from mgpu.compat import versions
 from mgpu.doctor import checkup
 from mgpu.doctor.proof import compare
+from mgpu.errors import InputError
 
 
 def program(folder, name, text):
@@ -134,3 +137,13 @@ def test_the_cuda_extra_and_image_bring_what_a_v100_and_infiniband_need():
     stages = (TESTS.parent / "docker" / "Dockerfile").read_text().split("\nFROM ")
     (image,) = (stage for stage in stages if stage.startswith("runtime AS cuda"))
     assert {"libibverbs1", "ibverbs-providers"} <= set(image.split())
+
+
+@pytest.mark.parametrize(("library", "works"), [("2.21.5", False), ("2.23.4", True), (None, True)])
+def test_an_nccl_that_the_bindings_cannot_use_is_refused_by_name(monkeypatch, library, works):
+    monkeypatch.setattr(versions, "installed_version", {"nvidia-nccl-cu12": library, "nccl4py": "0.7.0"}.get)
+    if works:
+        assert choose_transport("auto", gpus=True, ranks=2) == "nccl"
+    else:
+        with pytest.raises(InputError, match=r"nccl4py 0\.7\.0 cannot work with NCCL 2\.21\.5"):
+            choose_transport("auto", gpus=True, ranks=2)

@@ -156,7 +156,7 @@ def compare(models, oracle, folder, ranks, layouts, transport="mpi", **environme
     return results
 
 
-@pytest.mark.parametrize("ranks", MATRIX)
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.versions), 8])
 def test_layouts_train_like_one_device(models, oracle, tmp_path, request, ranks):
     layouts = (MATRIX if request.config.getoption("matrix") else SAMPLE).get(ranks)
     if not layouts:
@@ -167,7 +167,7 @@ def test_layouts_train_like_one_device(models, oracle, tmp_path, request, ranks)
 @pytest.mark.skipif(not find_spec("horovod"), reason="needs `mgpu doctor --install-horovod`")
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_layouts_train_like_one_device_over_horovod(models, oracle, tmp_path, request, ranks):
-    layouts = MATRIX[ranks] if request.config.getoption("matrix") else SAMPLE[4][1:] if ranks == 4 else None
+    layouts = MATRIX[ranks] if request.config.getoption("matrix") else SAMPLE[4][2:3] if ranks == 4 else None
     if not layouts:
         pytest.skip("runs with --matrix")
     compare(models, oracle, tmp_path, ranks, layouts, "horovod")

@@ -124,6 +124,7 @@ def test_a_long_batch_of_wmt17_takes_few_launches(tmp_path):
     assert (step["to_host"], step["to_device"]) == (1, 1)
 
 
+@pytest.mark.matrix
 def test_wmt17_trains_on_eight_gpus_which_share_their_programs(real_data, tmp_path):
     text = json.dumps([str(real_data / "nematus_test" / f"corpus.{side}") for side in ("en", "de")])
     machine, said = launch(
@@ -151,19 +152,36 @@ model.fit(data, data, batch_size=8, validation_data=(data, data), verbose=0)
 model.save("trained.keras")
 print(model.predict(data[:8], verbose=0).shape)
 """
+MIRRORED = """
+import keras, numpy as np, tensorflow as tf
+with tf.distribute.MirroredStrategy(["GPU:0", "GPU:1"]).scope():
+    stack = [keras.layers.Dense(16, "relu"), keras.layers.Dense(24), keras.layers.Reshape((12, 2))]
+    model = keras.Sequential([keras.Input((5,)), *stack])
+    model.compile("adam", "mse")
+model.fit(np.ones((32, 5)), np.ones((32, 12, 2)), batch_size=8, verbose=0)
+print(model.predict(np.ones((8, 5)), verbose=0).shape)
+"""
 
 
 @pytest.mark.parametrize(
     ("model", "flags", "way"),
     [
         ("attending", [], "on 2 whole copies"),
+        ("mirrored", ["--set", "parallel.xla=blocks"], "on 2 whole copies"),
         ("attending", ["--layout", "stages=2"], "stages=2"),
         ("recurrent", ["--layout", "data=2,vocab=2"], "vocab=2"),
     ],
 )
 def test_a_script_trains_on_the_gpus_and_its_own_process_leaves_them_alone(tmp_path, model, flags, way):
     machine = null_gpu.Machine(tmp_path / "gpus", 2, "A100", mib=MIB)
-    words = ["--gpus", 2, *flags, scripting.script(tmp_path, SCRIPT), "--", model]
+    words = [
+        "--gpus",
+        2,
+        *flags,
+        scripting.script(tmp_path, MIRRORED if model == "mirrored" else SCRIPT),
+        "--",
+        model,
+    ]
     result = scripting.launch(tmp_path, *words, env=machine.environment())
     assert way in result.stderr and result.stdout.startswith("(8, 12, ")
     assert all(rank["kernels"] and rank["transfers"] for rank in machine.ranks().values())

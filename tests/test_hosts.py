@@ -229,7 +229,9 @@ def test_submit_asks_for_gpus_by_node_and_takes_a_script(tmp_path):
     assert {"#SBATCH --gpus-per-node=4", "#SBATCH --signal=B:USR1@300"} <= set(text.splitlines())
     (tmp_path / "train.py").touch()
     text = mgpu("submit", "--dry-run", "python", "train.py", "--time", "a b", cwd=tmp_path).stdout
-    assert text.endswith("-- train.py --time 'a b'\n") and "requeue" not in text
+    assert text.endswith("-- python train.py --time 'a b'\n") and "--requeue" in text
+    (tmp_path / "train.py").write_text("import horovod")
+    assert "requeue" not in mgpu("submit", "--dry-run", "train.py", cwd=tmp_path).stdout
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 

@@ -5,7 +5,8 @@ import mgpu
 
 ROOT = Path(mgpu.__file__).parent
 LAYERS = [
-    "errors compat",
+    "errors",
+    "compat",
     "units files limits run.loss_scale",
     "run.tensor_files worker.job comm recipe.settings recipe.syntax data.sources",
     "model run.traces worker.device_setup worker.heartbeat",
@@ -13,8 +14,8 @@ LAYERS = [
     "run.checkpoints",
     "run engine",
     "inference plan",
-    "models cluster report",
     "frontends.python",
+    "models cluster report",
     "frontends doctor",
     "worker cli",
     "__main__",

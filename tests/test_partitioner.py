@@ -88,6 +88,11 @@ MIXED = {
     "gathered": lambda x: tf.gather(x, tf.argmax(x[:, 0], 1) % 2),
     "padded": lambda x: tf.pad(x, [[1, 0], [0, 0], [0, 0]])[: rows(x)],
     "stacked": lambda x: tf.reshape(tf.concat([x, -x], 0), [-1, 2, SIZE, SIZE]),
+    "two batches": lambda x: tf.tanh(tf.concat([x, 2 * x], 0) @ MATRIX),
+    "first of two batches": lambda x: tf.tanh(tf.concat([x, 2 * x], 0))[: rows(x)],
+    "halves of two batches": lambda x: tf.multiply(*tf.split(tf.tanh(tf.concat([x, 2 * x], 0)), 2)),
+    "two batches and a tiled one": lambda x: tf.concat([x, 2 * x], 0) * tf.tile(x, [2, 1, 1]),
+    "two batches with dropout": lambda x: keras.random.dropout(tf.concat([x, 2 * x], 0), 0.4, seed=3),
     "branch": lambda x: tf.cond(tf.reduce_any(x > 9), lambda: x, lambda: -x),
     "loop": repeated(lambda x: tf.reverse(x, [0])),
     "function": tf.function(lambda x: tf.cumsum(x), autograph=False),
@@ -197,7 +202,7 @@ def compare(function):
     for x in (X, X[:2]):  # The parts are uneven, and then one is empty.
         weight.assign(MATRIX)
         outputs, copies = run_split(split, x)
-        for found, expected in zip(outputs, own(tf.constant(x)), strict=True):
+        for found, expected in zip(outputs, tf.nest.flatten(own(tf.constant(x))), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
         index = [location.variable is weight for location in split.held].index(True)
         assert np.abs(weight - MATRIX).max() > 1e-4
@@ -220,7 +225,7 @@ def test_what_mixes_rows_is_exact_and_rules_out_micro_batches(name):
 
 def test_a_sum_over_rows_is_exchanged_but_an_operation_without_a_rule_is_named():
     assert not compare(MIXED["batch normalisation"]).gathered
-    assert compare(MIXED["cumulative"]).gathered[0].startswith("the Cumsum ")
+    assert compare(MIXED["cumulative"]).gathered.startswith("the Cumsum ")
 
 
 def engine_work(optimizer, *stack, loss="mse", targets=(), **options):

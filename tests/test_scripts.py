@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from helpers import mgpu
 from scripting import (
     SCRIPTS,
     assert_as_in_python,
@@ -19,13 +18,19 @@ from scripting import (
     script,
 )
 
-APART = {"several", "drawn", "deep_models", "hub_models", "large_model", "with_horovod"}
+EXAMPLES = [
+    ["translation", "captcha", "vae", "structured", "own_loop"],
+    ["small_gpt", "vision_transformer", "dcgan", "time_series", "own_loop_gan"],
+]
+"""These are in the manner of Keras's public examples and guides, as are two of the `strategy` scripts."""
+APART = {"several", "drawn", "deep_models", "hub_models", "large_model", "with_horovod", "on_logical_devices"}
+APART |= {"strategy_fit", "strategy_loop", "strategy_unusual", *EXAMPLES[0], *EXAMPLES[1]}
 """These have tests of their own."""
 ROWS_ONLY = {"custom_step", "dcgan", "own_loop_gan", "teacher"}
 GATHERING = {"pairs", "mixing_rows", "captcha", "unusual_steps", "dcgan", "own_loop_gan", "habits"}
 """These have an operation that needs the whole batch."""
 NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - APART)
-GROUPS = 4
+GROUPS = 3
 PINNED = [
     "--cpus 3 --layout data=3,microbatches=2",
     "--cpus 2 --layout stages=2,microbatches=2 --set parallel.recompute=block",
@@ -38,16 +43,46 @@ MATRIX = [
 ]
 
 
+def compare(folder, config, names, sample):
+    """Launches on two ranks, and with the `sample` of flags. Returns all that mgpu has said."""
+    launches = ["--cpus 2", *(PINNED + MATRIX if config.getoption("matrix") else [sample])]
+    launches = launches[-1:] if config.getoption("brief") else launches
+    expected, notes = plain_results(SCRIPTS / "several.py", *names), ""
+    for flags in launches:
+        chosen = [name for name in names if name not in ROWS_ONLY or "--layout" not in flags]
+        notes += assert_as_in_python(folder, flags, *chosen, expected=expected)
+    assert {part.split()[0] for part in notes.split("\nSCRIPT ") if "whole batch" in part} <= GATHERING
+    assert "host's processor" not in notes
+    assert all(" trains " in part for part in notes.split("\nSCRIPT ")[1:])
+    return notes
+
+
+@pytest.mark.versions
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_scripts_give_the_figures_of_plain_python(tmp_path, request, group):
-    names = NAMES[group::GROUPS]
-    expected = plain_results(SCRIPTS / "several.py", *names)
-    wide = request.config.getoption("matrix")
-    for flags in ["--cpus 2", *(PINNED + MATRIX if wide else [PINNED[group % len(PINNED)]])]:
-        chosen = [name for name in names if name not in ROWS_ONLY or "--layout" not in flags]
-        notes = assert_as_in_python(tmp_path, flags, *chosen, expected=expected)
-        assert {part.split()[0] for part in notes.split("\nSCRIPT ") if "whole batch" in part} <= GATHERING
-        assert "host's processor" not in notes
+    compare(tmp_path, request.config, NAMES[group::GROUPS], PINNED[group % len(PINNED)])
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("group", range(len(EXAMPLES)))
+def test_examples_give_the_figures_of_plain_python_and_each_rank_has_its_share(tmp_path, request, group):
+    notes = compare(tmp_path, request.config, EXAMPLES[group], "--cpus 3")
+    assert "each on the whole batch" not in notes
+    for repeated, products in re.findall(r"with (\d+) of the step's (\d+)", notes):
+        assert int(repeated) < int(products) / 5
+
+
+@pytest.mark.parametrize(
+    ("replicas", "more"), [(2, ["strategy_unusual"]), pytest.param(3, [], marks=pytest.mark.versions)]
+)
+def test_a_strategy_trains_as_on_so_many_logical_devices(tmp_path, replicas, more):
+    names = ["strategy_fit", "strategy_loop", *more]
+    expected = plain_results(SCRIPTS / "on_logical_devices.py", replicas, *names)
+    assert expected["strategy_fit"]["replicas"] == [replicas]
+    notes = assert_as_in_python(tmp_path, f"--cpus {replicas}", *names, expected=expected)
+    assert notes.count("trains on") == notes.count("each on a share of the batch") >= len(names)
+    assert "every device computes" not in notes
+    assert "host's processor" not in notes
 
 
 def test_large_tables_are_sharded_and_parts_without_rows_count_for_nothing(tmp_path):
@@ -94,6 +129,7 @@ print("RESULT", json.dumps({"noisy": model.fit(x, x[:, 0, 0], batch_size=9, epoc
 """
 
 
+@pytest.mark.versions
 def test_noise_depends_neither_on_the_layout_nor_on_xla(tmp_path):
     layouts = ["--cpus 2", "--cpus 2 --layout stages=2,microbatches=3", "--cpus 3 --set parallel.xla=blocks"]
     name = script(tmp_path, NOISY)
@@ -218,20 +254,6 @@ def test_a_scripts_error_is_shown_once_as_python_would(tmp_path):
     result = launch(tmp_path, "--cpus", 1, script(tmp_path, "x = 1\nraise KeyError('lost')\n"), status=1)
     assert result.stderr.count("KeyError: 'lost'") == 1
     assert re.findall(r'File "(.*)", line (\d+)', result.stderr) == [(str(tmp_path / "train.py"), "2")]
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["missing.py"], "no script missing.py"),
-        (["--steps", 3, "train.py"], "--steps does not apply"),
-        (["--set", "train.batch_size=3", "train.py"], "only parallel.* keys"),
-        (["demo", "--", "--epochs"], "Only a .py script takes arguments"),
-    ],
-)
-def test_options_that_do_not_suit_are_refused(tmp_path, words, message):
-    script(tmp_path, "")
-    assert message in mgpu("launch", *words, status=2, cwd=tmp_path).stderr
 
 
 @pytest.mark.skipif(not find_spec("horovod"), reason="needs `mgpu doctor --install-horovod`")

@@ -103,7 +103,8 @@ train(
 )
 train("decorated", kind=Decorated)
 train("recomputed", Recomputed(6, "tanh"))
-train("muon", layers.Dense(6), optimizer=optimizers.Muon(0.01, epsilon=1e-2))
+if not keras.__version__.startswith("3.10."):  # There, Muon fails on TensorFlow.
+    train("muon", layers.Dense(6), optimizer=optimizers.Muon(0.01, epsilon=1e-2))
 train("adafactor", optimizer=optimizers.Adafactor(0.05))
 train("lamb", optimizer=optimizers.Lamb(0.02, epsilon=1e-2))
 train("tied", tied, Transposed(tied))

@@ -13,8 +13,10 @@ from mgpu.cluster import slurm
 from mgpu.cluster.restarts import Origin, Restarts
 from mgpu.cluster.supervisor import Stopped, handling_signals, supervise
 from mgpu.cluster.watchdog import hang_seconds
+from mgpu.compat.versions import require_working_nccl
 from mgpu.errors import InputError
 from mgpu.files import cache_folder, filling, write_whole, writing
+from mgpu.frontends.python import Program
 from mgpu.frontends.recipe.course import Course
 from mgpu.frontends.recipe.workload import RecipeWorkload
 from mgpu.plan.planner import Planner
@@ -31,10 +33,12 @@ def choose_transport(asked: str, gpus: bool, ranks: int) -> str:
         )
     if asked == "horovod" and not find_spec("horovod"):
         raise InputError("Horovod is not installed. Build it with `mgpu doctor --install-horovod`.")
-    if asked != "horovod" and gpus and ranks > 1 and not find_spec("nccl"):
-        raise InputError(
-            "NCCL's bindings are missing. Install them with `pip install '.[cuda]'` in mgpu's folder."
-        )
+    if asked != "horovod" and gpus and ranks > 1:
+        if not find_spec("nccl"):
+            raise InputError(
+                "NCCL's bindings are missing. Install them with `pip install '.[cuda]'` in mgpu's folder."
+            )
+        require_working_nccl()
     return own if asked == "auto" else asked
 
 
@@ -42,8 +46,18 @@ def _stop(number: int, _: object) -> None:
     raise Stopped(number, ".")
 
 
-def run_folder(recipe: str, out: Path | None) -> RunFolder:
-    return RunFolder(out or Path("runs", Path(recipe).stem))
+def run_folder(source: str | Program, out: Path | None) -> RunFolder:
+    """The `source` is a recipe or a script."""
+    return RunFolder(out or Path("runs", source.name if isinstance(source, Program) else Path(source).stem))
+
+
+def requeue_if_due(stop: Stopped, advanced: bool) -> None:
+    """Ends the process, if its Slurm job goes back into the queue. `advanced` is as for `due_again`."""
+    with handling_signals(lambda *_: None):  # Requeueing ends the job, with SIGTERM.
+        if job := slurm.due_again(stop.number, advanced):
+            say(f"{stop} Requeueing job {job}.", "yellow")
+            slurm.ask("scontrol", "requeue", job)
+            sys.exit(stop.exit_status)
 
 
 @handling_signals(_stop)
@@ -53,11 +67,7 @@ def launch(options: Options, steps: int | None, out: Path | None, transport: str
     try:
         _launch(options, run, steps, transport, dry_run)
     except Stopped as stop:
-        with handling_signals(lambda *_: None):  # Requeueing ends the job, with SIGTERM.
-            if job := slurm.due_again(stop.number, advanced=run.checkpoints.steps()[-1:] > before):
-                say(f"{stop} Requeueing job {job}.", "yellow")
-                slurm.ask("scontrol", "requeue", job)
-                sys.exit(stop.exit_status)
+        requeue_if_due(stop, advanced=run.checkpoints.steps()[-1:] > before)
         raise
 
 

@@ -1,8 +1,6 @@
 """The command line. Each command imports its work only when it runs, so that `--help` is instant."""
 
 import functools
-import itertools
-import re
 import signal
 import sys
 from collections.abc import Callable
@@ -13,6 +11,7 @@ import click
 
 from mgpu.cli.doctor import doctor
 from mgpu.errors import InputError, MgpuError
+from mgpu.frontends.python import names_python
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,6 +35,7 @@ _recipe_options = _all(
     click.option("--layout", metavar="L", help="Pin any of data=,stages=,vocab=,microbatches=."),
     click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="Override a recipe key."),
     click.argument("recipe"),
+    click.argument("words", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
 )
 _host_options = _all(
     click.option("--hosts", "-H", metavar="A:8,B:8", help="Use these hosts, each with that many ranks."),
@@ -56,20 +56,29 @@ _launch_options = _all(
     click.option(
         "--min-devices", type=_COUNT, metavar="N", help="Leave out lost GPUs and hosts while N remain."
     ),
-    click.argument("words", nargs=-1, metavar="[-- SCRIPT ARGUMENTS]"),
+    click.option(
+        "--resume", is_flag=True, help="Let a script go on from its last checkpoint, as recipes do."
+    ),
 )
 
 
 class _TakesScript(click.Command):
-    """As after horovodrun, all that follows `python SCRIPT.py` is the script's."""
+    """As after horovodrun, all that follows `python SCRIPT.py` or `-m MODULE` is the script's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        for index, (word, following) in enumerate(itertools.pairwise(args)):
-            if re.fullmatch(r"python[\d.]*", Path(word).name) and following.endswith(".py"):
-                if "--" not in [*args[:index], *args[index + 2 : index + 3]]:
-                    args = [*args[:index], "--", *args[index:]]
-                break
-        return super().parse_args(ctx, args)
+        options = [x for x in self.params if isinstance(x, click.Option) and not x.is_flag]
+        with_values, index = {name for option in options for name in option.opts}, 0
+        while index < len(args) and args[index].startswith("-") and args[index] not in ("--", "-m"):
+            index += 2 if args[index] in with_values else 1
+        own, rest = args[:index], args[index:]
+        if rest[:1] == ["-m"]:
+            rest = ["python", *rest]
+        if rest[1:] and names_python(rest[0]):
+            target = next((i for i, word in enumerate(rest) if i and not word.startswith("-")), len(rest))
+            if rest[target + 1 : target + 2] == ["--"]:
+                del rest[target + 1]
+            rest = ["--", *rest]
+        return super().parse_args(ctx, [*own, *rest])
 
 
 @mgpu.command(cls=_TakesScript)
@@ -81,7 +90,7 @@ class _TakesScript(click.Command):
 def launch(
     steps: int | None, out: Path | None, transport: str, dry_run: bool, words: tuple[str, ...], **options: Any
 ) -> None:
-    """Train RECIPE: a YAML file, the name of a shipped recipe, or a Keras or Horovod script."""
+    """Train RECIPE: a YAML file, the name of a shipped recipe, a Keras or Horovod script, or -m MODULE."""
     from mgpu.cluster import tasks
 
     tasks.join(options["hosts"])
@@ -123,21 +132,26 @@ def submit(dry_run: bool, **options: Any) -> None:
     Submission(**options).submit(dry_run)
 
 
-@mgpu.command()
+@mgpu.command(cls=_TakesScript)
 @_recipe_options
 @_host_options
 @click.option(
     "--instance", metavar="NAME", help="Plan for a machine such as p4d.24xlarge, or one in a YAML file."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
-def plan(instance: str | None, as_json: bool, **options: Any) -> None:
-    """Show whether and how RECIPE fits, and how fast it will run."""
+def plan(instance: str | None, as_json: bool, words: tuple[str, ...], **options: Any) -> None:
+    """Show whether and how RECIPE or a Keras script fits, and how fast it will run."""
+    from mgpu.cli import script
     from mgpu.cli.options import Options
     from mgpu.cli.plan import plan
     from mgpu.cluster import tasks
 
     tasks.join(options["hosts"])
-    plan(Options(**options), instance, as_json)
+    given = Options(**options)
+    if program := script.program(given.recipe, words):
+        script.show_plan(given, program, instance, as_json)
+    else:
+        plan(given, instance, as_json)
 
 
 def _run_options(command: Command) -> Command:

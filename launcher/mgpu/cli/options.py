@@ -45,6 +45,8 @@ class Options:
     min_devices: int | None = None
     """The fewest devices that a run may go on with, after losing others."""
     profile: bool = False
+    resume: bool = False
+    """A recipe resumes in any case."""
 
     def __post_init__(self) -> None:
         if self.gpus and self.cpus:

@@ -10,6 +10,7 @@ from mgpu.cli.options import Options
 from mgpu.cluster.devices import visible_gpus
 from mgpu.errors import InputError
 from mgpu.frontends.recipe.workload import RecipeWorkload
+from mgpu.plan.copies import AnyPlan, Copies
 from mgpu.plan.hardware import Hardware, find_instance, nearest_instance, of_instance
 from mgpu.plan.memory import StageMemory
 from mgpu.plan.planner import Planner
@@ -26,7 +27,7 @@ _PARTS = {
 }
 
 
-def _hardware(options: Options, instance: str | None) -> tuple[Hardware, str]:
+def hardware_for(options: Options, instance: str | None) -> tuple[Hardware, str]:
     if instance and (options.cpus or options.named_hosts()):
         raise InputError("--instance names the devices, so leave out --cpus, --hosts and --hostfile.")
     absent = options.gpus and not options.elsewhere and options.gpus > len(visible_gpus())
@@ -58,10 +59,15 @@ def make(planner: Planner) -> Report:
 
 def plan(options: Options, instance: str | None, as_json: bool) -> None:
     recipe = options.load()
-    hardware, words = _hardware(options, instance)
+    hardware, words = hardware_for(options, instance)
     data = prepared(recipe)
     report = make(Planner(RecipeWorkload(recipe, data), hardware))
     say_data(recipe, data)
+    present(report, words, as_json)
+
+
+def present(report: AnyPlan, words: str, as_json: bool) -> None:
+    """Prints a plan for the devices that the `words` describe, and refuses one that does not fit."""
     if as_json:
         print(report.model_dump_json(indent=1))
     elif report.fits:
@@ -69,7 +75,7 @@ def plan(options: Options, instance: str | None, as_json: bool) -> None:
     require_fit(report)
 
 
-def require_fit(report: Report) -> None:
+def require_fit(report: AnyPlan) -> None:
     if not report.fits:
         raise InputError(report.refusal())
 
@@ -108,11 +114,15 @@ def _table(*columns: str) -> Table:
     return Table(*columns, box=None, pad_edge=False, header_style="bold")
 
 
-def show(report: Report, words: str) -> None:
-    layout = report.layout
+def show(report: AnyPlan, words: str) -> None:
     results.print(
         f"{report.parameters:,} parameters on {words}, {size(report.memory_limit)} each", soft_wrap=True
     )
+    if isinstance(report, Copies):
+        results.print(f"Plan: it trains {report.description}", style="bold", soft_wrap=True)
+        results.print(f"Memory: roughly {size(max(report.peak_bytes))} a device. Its time is not predicted.")
+        return
+    layout = report.layout
     results.print(f"Plan: {summary(report)}", style="bold", soft_wrap=True)
     gain = f", {report.gain:.1f}x one device" if layout.ranks > 1 else ""
     source = " (time and memory are extrapolated, not measured)" if report.extrapolated else ""

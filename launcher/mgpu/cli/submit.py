@@ -15,6 +15,7 @@ from mgpu.cluster import batch, slurm
 from mgpu.cluster.remote import PYTHON
 from mgpu.errors import InputError
 from mgpu.files import unused
+from mgpu.frontends.python import Program
 
 _WARNING_SECONDS = 300
 """The warning comes this long before the time limit: enough for a step, a validation and a save."""
@@ -63,7 +64,7 @@ class Submission(Options):
             found += [("--signal", f"B:USR1@{warning}"), ("--requeue", None), ("--open-mode", "append")]
         return found
 
-    def _command(self, program: list[str] | None) -> list[list[str]]:
+    def _command(self, program: Program | None) -> list[list[str]]:
         """The ranks are counted as the job starts, since a requeued job may get another number of nodes."""
         ranks = batch.Code(f"$((SLURM_JOB_NUM_NODES * {each}))") if (each := self._each_node()) else None
         given = [
@@ -77,18 +78,23 @@ class Submission(Options):
             ("--min-devices", self.min_devices),
         ]
         options = [[option, x if isinstance(x, str) else str(x)] for option, x in given if x]
-        return [[*PYTHON, "mgpu", "launch"], *options, ["--", *(program or [self.recipe])]]
+        if self.resume:
+            options.append(["--resume"])
+        elif program and not script.imports_horovod(program):
+            options.append([batch.Code("${SLURM_RESTART_COUNT:+--resume}")])  # Only a requeued job has it.
+        target = ["python", *program.words] if program else [self.recipe]
+        return [[*PYTHON, "mgpu", "launch"], *options, ["--", *target]]
 
     def submit(self, dry_run: bool) -> None:
         program = script.program(self.recipe, self.words)
-        folder = run_folder(program[0] if program else self.recipe, self.out)
+        folder = run_folder(program or self.recipe, self.out)
         if not program:  # A mistake should show now, not after hours in the queue.
             self.resolve(folder)
         given, ranks = [batch.parse(option) for option in self.sbatch], self._each_node()
         gpus, cpus = (ranks, None) if self.gpus else (None, ranks)
         wanted = batch.default_resources(gpus, cpus, self.cap, given)
         run = folder.path
-        directives = self._directives(run.name, resumes=not program)
+        directives = self._directives(run.name, resumes=not (program and script.imports_horovod(program)))
 
         def job_script(asked: list[batch.Directive]) -> str:
             return batch.script([*directives, *asked, *given], Path.cwd(), self.setup, self._command(program))

@@ -1,6 +1,5 @@
 """What a host has, and whether it sees the job as the launcher does. As a program, answers one question."""
 
-import importlib.metadata
 import json
 import os
 import pkgutil
@@ -19,6 +18,7 @@ import mgpu
 from mgpu import limits
 from mgpu.cluster import devices, infiniband, mpi, network, remote
 from mgpu.cluster.watchdog import hang_seconds
+from mgpu.compat.versions import installed_version
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import digest
 from mgpu.worker.job import parse_event
@@ -51,10 +51,6 @@ def facts(gpus: bool) -> Facts:
         network.interfaces(),
         infiniband.fabric(),
     )
-
-
-def installed_version(package: str) -> str | None:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def versions() -> dict[str, str]:

@@ -32,7 +32,7 @@ class Restarts:
         self, job: Job, hardware: Hardware, least: int | None, warn: Callable[[str], None], step: int = 0
     ) -> None:
         """Lost devices are left out while `least` remain. The job starts after `step`."""
-        self.job, self.hardware, self._least, self._warn = job, hardware, least, warn
+        self.job, self.hardware, self.least_devices, self._warn = job, hardware, least, warn
         self._restarts, self._reached = 0, step
         self.follow(None, None)
 
@@ -106,7 +106,7 @@ class Restarts:
         if not names:
             return False
         news = f"{error}\nNo answer from {', '.join(names)}."
-        if self._least is None or len(kept) < self._least:
+        if self.least_devices is None or len(kept) < self.least_devices:
             again = "" if self.job.script else f" Launch again, on any devices, to go on from {origin}."
             option = f" With --min-devices {len(kept)}, mgpu goes on by itself." if kept else ""
             raise MgpuError(f"{news}{again}{option}")

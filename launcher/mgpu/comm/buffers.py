@@ -61,5 +61,5 @@ class HostMemory:
     def __init__(self, tensor: tf.Tensor, typestr: str = "|u1") -> None:
         self._tensor = tensor
         count = tensor.shape.num_elements() * tensor.dtype.size // int(typestr[2:])
-        data = (address(tensor), False)
+        data = (address(tensor) or 1, False)  # An empty tensor has none, and older NumPy takes 0 for None.
         self.__array_interface__ = {"version": 3, "shape": (count,), "typestr": typestr, "data": data}

@@ -11,8 +11,12 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import backprop, execute, record
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import op_selector
 
 from mgpu.compat.patching import patched
+
+UnliftableError = op_selector.UnliftableError
+"""A variable's first value depends on the arguments of the function that creates it."""
 
 Differentiate = Callable[[tf.Operation, Sequence[Any], Callable[[], Any], bool], Any]
 """Gets the forward operation, the gradients of its outputs, the call of its gradient function, and whether
@@ -107,3 +111,23 @@ def intercept_functions(handle: Callable[..., Any]) -> None:
         return handle(function, functools.partial(call, function), *args, **kwargs)
 
     Function.__call__ = intercepted
+
+
+def initialize_despite_failed_traces() -> None:
+    """From now on, the variables that a trace has created get their values even if it is broken off.
+
+    TensorFlow initializes them only after a whole trace, and the script's next trace would not create them
+    again.
+    """
+    trace = Function._initialize
+
+    def trace_or_initialize(
+        function: Function, args: Any, kwds: Any, add_initializers_to: Any = None
+    ) -> None:
+        try:
+            trace(function, args, kwds, add_initializers_to)
+        except BaseException:
+            function._initialize_uninitialized_variables(add_initializers_to)
+            raise
+
+    Function._initialize = trace_or_initialize

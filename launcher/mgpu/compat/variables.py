@@ -4,17 +4,33 @@ Each goes through the variable's handle: either Python asks for that, or it call
 captured it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
 
 
 def handle_of(variable: tf.Variable) -> tf.Tensor:
     """Asking for it this way is no use of the variable."""
     return vars(variable)["_handle"]
+
+
+def watch_assignments(notice: Callable[[tf.Variable], None]) -> None:
+    """From now on, `notice` gets any variable that Python is about to assign to, or to trace that for."""
+
+    def noticing(assign: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(assign)
+        def notice_and_assign(variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
+            notice(variable)
+            return assign(variable, *args, **kwargs)
+
+        return notice_and_assign
+
+    for name in ("assign", "assign_add", "assign_sub"):
+        setattr(ResourceVariable, name, noticing(getattr(ResourceVariable, name)))
 
 
 def watch_variables(notice: Callable[[tf.Tensor], None]) -> None:

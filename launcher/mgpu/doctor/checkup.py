@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from mgpu import limits
 from mgpu.cluster import devices, infiniband, local_mpirun, mpi, shared_memory
-from mgpu.cluster.probe import installed_version
+from mgpu.compat.versions import installed_version, require_working_nccl
 from mgpu.errors import InputError
 from mgpu.units import size
 
@@ -128,6 +128,10 @@ def _mpi() -> Finding:
 def _nccl() -> Finding:
     if not find_spec("nccl"):
         return Finding("NCCL", "not installed", f"Needed for several GPUs. {_INSTALL_CUDA}")
+    try:
+        require_working_nccl()
+    except InputError as error:
+        return Finding("NCCL", "too old", str(error))
     works, text = _ask(sys.executable, "-P", "-c", "import nccl.core, cuda.core")
     if not works:
         return Finding("NCCL", f"its bindings do not load: {text.splitlines()[-1]}", _INSTALL_CUDA)

@@ -10,8 +10,10 @@ import tensorflow as tf
 from mgpu.comm.world import Ranks, World
 from mgpu.engine.program import Task
 
-SUM, STACK, GATHER_ROWS, CALLBACK = "sum", "stack", "gather", "script"
-"""The kinds of task. `GATHER_ROWS` has an axis for its number, and `CALLBACK` a node of the script's."""
+SUM, STACK, GATHER_ROWS, EXCHANGE, CALLBACK = "sum", "stack", "gather", "exchange", "script"
+"""The kinds of task. `GATHER_ROWS` has an axis for its number, and `CALLBACK` a node of the script's.
+`EXCHANGE` gives each rank the tensors of all, of any shapes. Its last input only orders it, as does a second
+input of `SUM`."""
 
 _REDUCTIONS: dict[str, Any] = {"Sum": np.sum, "Max": np.max, "Min": np.min, "All": np.all, "Any": np.any}
 
@@ -58,7 +60,9 @@ class Collectives:
         if task.kind == CALLBACK:
             return self._callback(task.number, [np.asarray(x) for x in task.inputs])
         if task.kind == SUM:
-            return [self._world.all_reduce(self._group, *task.inputs)]
+            return [self._world.all_reduce(self._group, task.inputs[0])]
+        if task.kind == EXCHANGE:
+            return [x for own in self._world.share([np.asarray(x) for x in task.inputs[:-1]]) for x in own]
         if task.kind == STACK:
             return [self._stacked(*task.inputs)]
         x, counts = task.inputs

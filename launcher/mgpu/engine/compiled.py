@@ -73,6 +73,9 @@ def _with_numbered_nodes(original: FunctionDef) -> FunctionDef:
     function = FunctionDef()
     function.CopyFrom(original)
     signature = function.signature
+    # Importing a graph leaves its placeholders behind, unused, and TensorFlow 2.19 refuses to compile them.
+    for index in reversed([i for i, node in enumerate(function.node_def) if node.op == "Placeholder"]):
+        del function.node_def[index]
     names: dict[str, str] = {}
     for named in (*signature.input_arg, *function.node_def):
         named.name = names.setdefault(named.name, f"node_{len(names)}")

@@ -1,11 +1,14 @@
 """Recording what all ranks do during a step, for `mgpu report` and Perfetto."""
 
+import functools
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import tensorflow as tf
 
 from mgpu.comm.clock import Kind
 from mgpu.comm.world import World
@@ -22,12 +25,14 @@ class Timeline:
         self._world, self._run, self._profile = world, run, profile
         self._count, self._seconds = 0, Counter[Kind]()
         self._profiled: list[Any] = []
+        self._unwritten = 0
 
     @contextmanager
-    def step(self, number: int, last: int) -> Iterator[None]:
+    def step(self, number: int, is_last: bool = False, waited: float = 0) -> Iterator[None]:
+        """The rank has `waited` so many seconds for the step's batch, before it."""
         self._count += 1
         clock, spans = self._world.clock, list[Any]()
-        due = self._count.bit_count() == 1 or number == last
+        due = self._count.bit_count() == 1 or is_last
         profiling = self._profile and self._count <= _PROFILED_STEPS
         clock.spans = spans if due or profiling else None
         before, start = clock.waits.copy(), time.perf_counter()
@@ -36,12 +41,19 @@ class Timeline:
         if self._count == 2:  # The first step compiles.
             self._seconds.clear()
         self._seconds.update({"compute": time.perf_counter() - start - waits.total(), **waits})
+        self._seconds.update({"input": waited})
         if profiling:
             self._profiled += spans
+            self._unwritten = number
         if due:
             self._write(TIMELINE, number, spans)
-        if due and profiling:
-            self._write(TRACE, number, self._profiled)
+            self.finish()
+
+    def finish(self) -> None:
+        """Writes the profiled steps that are still to be written. All ranks call it together."""
+        if self._unwritten:
+            self._write(TRACE, self._unwritten, self._profiled)
+        self._unwritten = 0
 
     def _write(self, name: str, number: int, spans: list[Any]) -> None:
         self._world.share(None)
@@ -59,3 +71,12 @@ class Timeline:
         trace = Trace(traceEvents=events, step=number, seconds=[dict(seconds) for _, seconds in ranks])
         with writing(self._run):
             write_whole(self._run / name, trace.model_dump_json())
+
+
+@functools.cache
+def _device() -> str:
+    return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+
+
+def peak_bytes() -> int:
+    return tf.config.experimental.get_memory_info(_device())["peak"]

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from mgpu.comm.clock import Kind
+from mgpu.plan.report import Report
 from mgpu.report.advice import advice
 from mgpu.report.charts import Bar, bars, legend, lines, summed
 from mgpu.report.record import Record
@@ -21,6 +22,7 @@ body { max-width: 860px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anyw
 h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 text { font-size: 12px; fill: currentColor }
 td, th { text-align: left; vertical-align: top; padding: .2rem 1.5rem .2rem 0 }
+th { white-space: nowrap }
 polyline { fill: none; stroke: var(--c); stroke-width: 2; stroke-linecap: round; stroke-linejoin: round }
 polyline.validation { stroke-width: 3 }
 rect { fill: var(--c); stroke: Canvas; stroke-width: .4 }
@@ -37,15 +39,17 @@ rect { fill: var(--c); stroke: Canvas; stroke-width: .4 }
 
 
 def _curves(record: Record) -> Iterator[str]:
-    sums, counts = summed(record.training)
-    series = {
-        "training": (sums[:, 0] / counts, sums[:, 1] / counts),
-        "validation": tuple(record.validation.T),
-    }
-    yield "<h2>Loss per token</h2>" + legend(*series) + lines("Loss", series)
+    if len(with_loss := record.training[~np.isnan(record.training[:, 1])]):
+        sums, counts = summed(with_loss)
+        series = {
+            "training": (sums[:, 0] / counts, sums[:, 1] / counts),
+            "validation": tuple(record.validation.T),
+        }
+        heading = "Loss" if record.is_script else "Loss per token"
+        yield f"<h2>{heading}</h2>" + legend(*series) + lines("Loss", series)
     sums, counts = summed(record.steady)
     speed = {"training": (sums[:, 0] / counts, sums[:, 2] / np.maximum(sums[:, 3], 1e-9))}
-    yield "<h2>Tokens a second</h2>" + lines("Throughput", speed, floor=0)
+    yield f"<h2>{record.unit.capitalize()} a second</h2>" + lines("Throughput", speed, floor=0)
 
 
 def _memory(record: Record) -> str:
@@ -68,8 +72,8 @@ def _time(timeline: Trace) -> str:
     return "<h2>Where the time goes</h2>" + legend(*_KINDS) + bars("Time", rows, 1)
 
 
-def _placement(record: Record) -> str:
-    plan, rows = record.plan, ["<tr><th>Ranks<th>Blocks"]
+def _placement(plan: Report) -> str:
+    rows = ["<tr><th>Ranks<th>Blocks"]
     recomputed = {name for name, way in plan.recompute.items() if way != "none"}
     for stage, blocks in itertools.groupby(plan.stage_of, plan.stage_of.__getitem__):
         ranks = [str(rank) for rank, _ in enumerate(plan.peak_bytes) if plan.layout.place(rank)[0] == stage]
@@ -89,20 +93,30 @@ def _one_step(timeline: Trace) -> str:
     return heading + legend(*_KINDS) + bars("One step", rows, end) + "<p>Point at a bar for its name.</p>"
 
 
+def _summary(record: Record) -> str:
+    plan, (step, loss, _, _), (_, _, count, seconds) = record.plan, record.training[-1], record.steady.sum(0)
+    if isinstance(plan, Report):
+        way, predicted = f"{plan.precision}, {plan.layout}", f"; the plan said {plan.step_seconds:.3g} s"
+    else:
+        way, predicted = f"trained {escape(plan.description)}", ""
+    return (
+        f"<p>{plan.parameters:,} parameters, {way}.<br>"
+        f"Loss {loss:.4f} at step {step:,.0f}. {count / (seconds or 1):,.0f} {record.unit} a second. "
+        f"A step takes {seconds / len(record.steady):.3g} s{predicted}.</p>"
+    )
+
+
 def render(record: Record) -> str:
-    plan, (step, loss, _, _), (_, _, tokens, seconds) = record.plan, record.training[-1], record.steady.sum(0)
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">",
         '<meta name="viewport" content="width=device-width">',
         f"<title>{escape(record.name)}</title><style>{_STYLE}</style><h1>{escape(record.name)}</h1>",
-        f"<p>{plan.parameters:,} parameters, {plan.precision}, {plan.layout}.<br>"
-        f"Loss {loss:.4f} at step {step:,.0f}. {tokens / (seconds or 1):,.0f} tokens a second. "
-        f"A step takes {seconds / len(record.steady):.3g} s; the plan said {plan.step_seconds:.3g} s.</p>",
+        _summary(record),
         *_curves(record),
         _memory(record),
         _time(record.timeline) if record.timeline else "",
-        _placement(record),
+        _placement(record.plan) if isinstance(record.plan, Report) else "",
         _one_step(record.timeline) if record.timeline else "",
         f'<h2>What to try next</h2><p id="advice">{escape(advice(record))}</p></html>',
     ]

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from mgpu.comm.clock import Kind
 from mgpu.errors import InputError
-from mgpu.plan.report import Report
+from mgpu.plan.copies import AnyPlan
 from mgpu.run.traces import TIMELINE, Trace
 
 
@@ -22,6 +22,8 @@ class _Line(BaseModel):
     loss: float | None = None
     valid_loss: float | None = None
     tokens: float = 0
+    rows: float | None = None
+    """A script counts these in place of tokens."""
     seconds: float = 0
     peak_bytes: list[int] = []
 
@@ -31,9 +33,10 @@ class Record:
     """A run's plan, losses, memory peaks and timeline."""
 
     name: str
-    plan: Report
+    plan: AnyPlan
+    is_script: bool
     training: np.ndarray
-    """Rows of step, loss, tokens and seconds."""
+    """Rows of step, loss, tokens or rows, and seconds. A script's loss may be missing, and is then NaN."""
     validation: np.ndarray
     """Rows of step and loss."""
     peaks: list[int]
@@ -43,30 +46,37 @@ class Record:
     @classmethod
     def read(cls, run: Path) -> Self:
         if not all((run / name).is_file() for name in ("plan.json", "metrics.jsonl")):
-            raise InputError(
-                f"{run} holds no training of a recipe. Name the folder that `mgpu launch` wrote."
-            )
+            raise InputError(f"{run} holds no training. Name the folder that `mgpu launch` wrote.")
         steps, validations, peaks = array("d"), array("d"), list[int]()
+        is_script = False
         with (run / "metrics.jsonl").open("rb") as file:
             for text in file:
                 with contextlib.suppress(ValidationError):  # The last line may still be in the writing.
                     line = _Line.model_validate_json(text)
-                    if line.loss is not None:
-                        steps.extend([line.step, line.loss, line.tokens, line.seconds])
-                        peaks = line.peak_bytes
+                    if line.loss is not None or line.rows is not None:
+                        loss = np.nan if line.loss is None else line.loss
+                        steps.extend([line.step, loss, line.rows or line.tokens, line.seconds])
+                        peaks, is_script = line.peak_bytes, line.rows is not None
                     elif line.valid_loss is not None:
                         validations.extend([line.step, line.valid_loss])
         if not steps:
             raise InputError(f"{run} has not finished a step yet.")
         try:
-            plan, path = Report.model_validate_json((run / "plan.json").read_bytes()), run / TIMELINE
+            plan, path = (
+                TypeAdapter[AnyPlan](AnyPlan).validate_json((run / "plan.json").read_bytes()),
+                run / TIMELINE,
+            )
             timeline = Trace.model_validate_json(path.read_bytes()) if path.is_file() else None
         except ValidationError:
             raise InputError(
                 f"plan.json or {TIMELINE} in {run} is damaged. A launch writes both again."
             ) from None
         training, validation = np.reshape(steps, (-1, 4)), np.reshape(validations, (-1, 2))
-        return cls(run.resolve().name, plan, training, validation, peaks, timeline)
+        return cls(run.resolve().name, plan, is_script, training, validation, peaks, timeline)
+
+    @property
+    def unit(self) -> str:
+        return "rows" if self.is_script else "tokens"
 
     @property
     def steady(self) -> np.ndarray:

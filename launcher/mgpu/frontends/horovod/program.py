@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mgpu.errors import MgpuError
-from mgpu.frontends.python import execute, flush_files
+from mgpu.frontends.python import Program, execute, flush_files
 from mgpu.worker.device_setup import environment
 from mgpu.worker.job import Job, Reporter
 
@@ -56,7 +56,7 @@ def run(job: Job, rank: int, report: Reporter) -> None:
     os.chdir(job.script["folder"])
     with _relayed(report, rank):
         # After a failure, the script's threads may wait for the other ranks forever.
-        status = execute(job.script["words"], waits_after_failure=False)
+        status = execute(Program.parse(job.script["words"]), waits_after_failure=False)
         flush_files()
     if status:
         raise MgpuError(f"The script exited with status {status} on rank {rank}.")

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from mgpu.compat.strategies import PerReplica
+
 
 def like(structure: Any, values: Iterable[Any]) -> Any:
     """The structure with these values in the places of its tensors."""
@@ -31,6 +33,7 @@ class Batch:
     kind: str
     """Equal for two batches that differ only in their tensors' sizes and values."""
     rows: int
+    """Under a strategy, those of the first replica."""
     with_rows: tuple[bool, ...]
     """For each tensor, whether its first axis has that length. Sparse and ragged ones do not count."""
 
@@ -38,12 +41,21 @@ class Batch:
     def of(cls, arguments: Any) -> Self:
         structure = tf.nest.map_structure(_as_argument, arguments)
         items = tf.nest.flatten(structure)
+        own = [x for item in items if isinstance(item, PerReplica) for x in item.values]
+        shares = {id(x): len(x) for x in own if isinstance(x, tf.Tensor) and x.ndim}
         tensors = [x for x in tf.nest.flatten(structure, expand_composites=True) if isinstance(x, tf.Tensor)]
         dense = {id(x): len(x) for x in items if isinstance(x, tf.Tensor) and x.ndim}
         composite = (x.shape[0] for x in items if isinstance(x, tf.SparseTensor | tf.RaggedTensor))
-        rows = next(iter(dense.values()), None) or next(composite, None) or 1
+        rows = next(iter((shares or dense).values()), None) or next(composite, None) or 1
+        with_rows = tuple(id(x) in shares or dense.get(id(x)) == rows for x in tensors)
         kind = repr(tf.nest.map_structure(_kind, structure))
-        return cls(structure, tensors, kind, rows, tuple(dense.get(id(x)) == rows for x in tensors))
+        return cls(structure, tensors, kind, rows, with_rows)
+
+    @property
+    def all_rows(self) -> int:
+        """Those of all replicas."""
+        first = next((x for x in tf.nest.flatten(self.structure) if isinstance(x, PerReplica)), None)
+        return sum(x.shape[0] for x in first.values if x.shape) if first else self.rows
 
     @property
     def shapes(self) -> tuple[Any, ...]:
@@ -76,6 +88,8 @@ class Batch:
 
 
 def _spec(x: Any) -> Any:
+    if isinstance(x, PerReplica):
+        return tf.type_spec_from_value(x)
     if isinstance(x, tf.SparseTensor):
         return tf.SparseTensorSpec([None, *x.shape[1:]], x.dtype)
     if isinstance(x, tf.RaggedTensor):
@@ -84,6 +98,8 @@ def _spec(x: Any) -> Any:
 
 
 def _kind(x: Any) -> Any:
+    if isinstance(x, PerReplica):
+        return repr(tf.nest.map_structure(_kind, x.values))
     if isinstance(x, tf.Tensor):
         return f"{x.dtype.name} {x.ndim}"
     if isinstance(x, tf.SparseTensor | tf.RaggedTensor):

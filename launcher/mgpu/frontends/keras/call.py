@@ -1,5 +1,6 @@
 """One traced step of a script's, called on the ranks in place of the script's own process."""
 
+import resource
 from typing import Any
 
 import numpy as np
@@ -56,9 +57,22 @@ class SplitCall:
         """The plan that did not fit, while whole copies get their chance."""
         self._witnessed = False
 
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return list(self._step.variables.values())
+
+    @property
+    def peak_bytes(self) -> list[int]:
+        """Of each device. If this process is the device, all its memory counts."""
+        if self._resident is None:
+            return [1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
+        return self._director.peak_bytes
+
     def __call__(self, batch: Batch, more: list[tf.Tensor]) -> Any:
         """`more` are the step's inputs besides the batch."""
         self._batch_size = batch.rows
+        if self._session.request.dry_run and not self.trains:
+            return self._function(*batch.tensors, *more)
         while True:
             try:
                 if self._generation != self._director.generation:
@@ -86,7 +100,7 @@ class SplitCall:
             split = None if takes_turns and self.trains else chooser.choose(self._name)
         if split is None and session.is_the_device and not chooser.crowded:
             self._resident, self._generation = None, director.generation
-            self._announce(f"{self._name} trains with its own step")
+            self._announce("with its own step")
         else:
             self._use(split)
 
@@ -101,22 +115,19 @@ class SplitCall:
         self._callbacks = [_program(graph, split.handles) for graph in split.callbacks]
         self._announced = False
 
-    def _announce(self, text: str) -> None:
+    def _announce(self, description: str) -> None:
         if self.trains:
-            because = f", because {self._chooser.obstacle}" if self._chooser.obstacle else ""
-            self._session.note(f"{text}{because}.")
-            if self._session.request.dry_run:
-                raise Halt
+            self._session.announce(self._name, self._chooser.plan_of_copies(description))
 
     def _witness(self, batch: Batch, more: list[tf.Tensor]) -> None:
         assert self._resident is not None
-        is_split = self.trains and self._chooser.rows and not self._session.request.dry_run
+        is_split = self.trains and self._chooser.divides and not self._session.request.dry_run
         if is_split and self._resident.step.repeatable and not self._agrees(batch, more):
             self._session.note(
                 f"The split step of {self._name} differs from its own, so it is not split. "
                 "Please report this."
             )
-            self._chooser.rows = set()
+            self._chooser.keep_whole()
             self._use(None)
             self._announced = True
         self._witnessed = True
@@ -165,8 +176,9 @@ class SplitCall:
                 answers[number] = [np.asarray(x) for x in self._callbacks[number](*inputs)]
             return answers[number]
 
+        number = self._session.log.step + 1 if self.trains and self._witnessed else 0
         try:
-            results = self._director.run(self._resident, values, arrays[len(values) :], rows, serve)
+            results = self._director.run(self._resident, values, arrays[len(values) :], rows, serve, number)
         except OutOfMemory as error:
             self._find_room(error)
             raise _SplitAgain from None
@@ -193,6 +205,8 @@ class SplitCall:
                 step, values, self._rows, self._batch_size, pins, self._xla, session.rates
             )
             report = (planner := Planner(workload, hardware)).plan()
+            if not report.fits and session.request.dry_run:
+                raise Halt(plan=report)
             if not report.fits and (chooser.pinned or chooser.footprint.state > hardware.memory):
                 raise InputError(report.refusal())
             if not report.fits:
@@ -209,13 +223,11 @@ class SplitCall:
         elif not isinstance(step.work, EngineWork):
             how = (
                 "each on a share of the batch"
-                if chooser.rows
+                if chooser.divides
                 else "each on the whole batch, whose size it fixes"
             )
             copies = f"on {hardware.count} whole copies, {how}" if hardware.count > 1 else "with its own step"
-            self._announce(f"{self._name} trains {copies}")
+            self._announce(copies)
         if step.gathered and hardware.count > 1:
-            session.note(
-                f"In {self._name}, {step.gathered[0]} needs the whole batch, so every device computes it."
-            )
+            session.note(f"In {self._name}, {step.gathered}.")
         self._announced = True

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +12,14 @@ import tensorflow as tf
 
 from mgpu.compat.patching import patched
 from mgpu.compat.shortcuts import shortcuts
+from mgpu.compat.strategies import components, current_replica
 from mgpu.compat.tapes import gradient_calls, inlined_functions, operation_count
+from mgpu.compat.trainer import eager_optimizer_variables
 from mgpu.compat.variables import handle_of
 from mgpu.frontends.keras.substitutions import lean_layers, tracing_lean_layer
 from mgpu.layers.tracing import Options, tracing
+
+_differentiating = ContextVar("differentiating", default=False)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,10 @@ class TapeCall:
 
 @dataclass(frozen=True)
 class Capture:
-    """The traced step, which takes the flat tensors of a batch."""
+    """The traced step, which takes the flat tensors of a batch.
+
+    It returns the step's own results, and the loss of each replica that has differentiated one.
+    """
 
     function: Any
     gradient_calls: list[GradientCall]
@@ -55,7 +64,9 @@ class _Recorder:
         self.calls: dict[tf.Graph, list[GradientCall]] = defaultdict(list)
         self.tapes: dict[tf.Graph, list[TapeCall]] = defaultdict(list)
         self.optimizers: list[keras.Optimizer] = []
-        self._gradient, self._apply, self._depth = tf.GradientTape.gradient, keras.Optimizer.apply, 0
+        self._targets: dict[tf.Graph, dict[Any, Any]] = defaultdict(dict)
+        self._unscaled: dict[Any, Any] = {}
+        self._gradient, self._apply = tf.GradientTape.gradient, keras.Optimizer.apply
 
     def differentiate(
         self, forward: tf.Operation, upstream: Any, run: Callable[[], Any], linear: bool
@@ -76,15 +87,33 @@ class _Recorder:
         self.optimizers.append(optimizer)
         return self._apply(optimizer, *args, **kwargs)
 
+    def noting_scale(self, kind: type[keras.Optimizer]) -> AbstractContextManager[None]:
+        scale_loss = kind.scale_loss
+
+        def scale_and_note(optimizer: keras.Optimizer, loss: Any) -> Any:
+            if tf.is_symbolic_tensor(scaled := scale_loss(optimizer, loss)):
+                self._unscaled[scaled.ref()] = loss
+            return scaled
+
+        return patched(kind, "scale_loss", scale_and_note)
+
+    def losses(self) -> list[tf.Tensor]:
+        """What each replica has first differentiated with respect to variables, before any loss scaling."""
+        targets = self._targets[tf.compat.v1.get_default_graph()].values()
+        found = [self._unscaled.get(x.ref(), x) for x in targets if tf.is_symbolic_tensor(x)]
+        return [x if x.shape.rank == 0 else tf.reduce_sum(x) for x in found]
+
     def gradient(self, tape: tf.GradientTape, target: Any, sources: Any, *more: Any, **options: Any) -> Any:
-        if tf.executing_eagerly() or self._depth:
+        if tf.executing_eagerly() or _differentiating.get():
             return self._gradient(tape, target, sources, *more, **options)
         graph = tf.compat.v1.get_default_graph()
-        start, self._depth = operation_count(graph), 1
+        if all(isinstance(x, keras.Variable | tf.Variable) for x in tf.nest.flatten(sources)):
+            self._targets[graph].setdefault(current_replica(), target)
+        start, token = operation_count(graph), _differentiating.set(True)
         try:
             results = self._gradient(tape, target, sources, *more, **options)
         finally:
-            self._depth = 0
+            _differentiating.reset(token)
         pairs = [*zip(tf.nest.flatten(sources), tf.nest.flatten(results), strict=True)]
         for source, result in pairs:
             if isinstance(result, tf.Tensor):
@@ -95,9 +124,10 @@ class _Recorder:
 
 
 def _in_graph(graph: tf.Graph, source: Any) -> tf.Tensor:
-    if isinstance(source, keras.Variable):
-        source = source.value
-    return graph.capture(handle_of(source) if isinstance(source, tf.Variable) else source)
+    if isinstance(source, keras.Variable | tf.Variable):
+        parts = components(source)
+        source = handle_of(parts[current_replica() % len(parts)])
+    return graph.capture(source)
 
 
 def capture(step: Callable[..., Any], specs: Sequence[tf.TensorSpec], options: Options) -> Capture:
@@ -109,12 +139,15 @@ def capture(step: Callable[..., Any], specs: Sequence[tf.TensorSpec], options: O
             tracing(options),
             lean_layers(),
             shortcuts(),
+            eager_optimizer_variables(),
             inlined_functions(),
             gradient_calls(recorder.differentiate, tracing_lean_layer),
             patched(tf.GradientTape, "gradient", lambda *args, **kwargs: recorder.gradient(*args, **kwargs)),
             patched(keras.Optimizer, "apply", lambda *args, **kwargs: recorder.apply(*args, **kwargs)),
+            recorder.noting_scale(keras.Optimizer),
+            recorder.noting_scale(keras.optimizers.LossScaleOptimizer),
         ):
-            return step(*flat)
+            return step(*flat), recorder.losses()
 
     function = tf.function(traced, autograph=False).get_concrete_function(*specs)
     graph = function.graph

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from mgpu.compat.strategies import replica_of
 from mgpu.errors import InputError
 from mgpu.frontends.keras.batches import Batch
 from mgpu.frontends.keras.director import Director
@@ -12,9 +13,11 @@ from mgpu.frontends.keras.partition.chain import Stored, on_the_engine
 from mgpu.frontends.keras.partition.copies import on_whole_copies, weights_of
 from mgpu.frontends.keras.partition.graph import Value
 from mgpu.frontends.keras.partition.lowering import Step
+from mgpu.frontends.keras.partition.replicas import by_replica, has_replicas
 from mgpu.frontends.keras.partition.split_step import EngineWork, SplitStep
 from mgpu.frontends.keras.partition.vocabulary import LARGE_TABLE
 from mgpu.model import Lookup, Loss
+from mgpu.plan.copies import Copies
 from mgpu.recipe.settings import Parallel
 from mgpu.run.checkpoints import WEIGHTS
 
@@ -42,12 +45,12 @@ class Footprint:
 
         from_batch = ir.descendants((node for node in step.nodes if not node.origin.backward), step.batch)
         tensors = [size(x) for x in from_batch if x.dtype.is_floating and x.node.type not in _VIEWS]
-        state = int(sum(map(size, weights_of(step))))
+        replicas = ranks if has_replicas(step) else 1
+        state = int(sum(map(size, weights_of(step))) / replicas)
         if not step.gradients:
             return cls(state, state + 3 * max(tensors, default=0))
-        return cls(
-            state, state + 3 * sum(size(x) for tape in step.gradients for x in tape) + 1.5 * sum(tensors)
-        )
+        gradients = sum(size(x) for tape in step.gradients for x in tape) / replicas
+        return cls(state, state + 3 * gradients + 1.5 * sum(tensors))
 
 
 class Chooser:
@@ -57,6 +60,9 @@ class Chooser:
         """`xla` says whether a step on whole copies is compiled."""
         self.step, self._director, self._xla = step, director, xla
         self._ranks, self._memory = director.restarts.hardware.count, director.restarts.hardware.memory
+        self.by_replica = has_replicas(step)
+        if self.by_replica:  # Replicas can be compiled without the engine.
+            pins = pins.model_copy(update={"xla": None})
         self.pinned = bool(step.gradients) and pins not in (Parallel(), Parallel(data=self._ranks))
         self.rows = {
             x for x, rows in zip(step.batch, batch.with_rows, strict=False) if rows and x.shape[0] is None
@@ -66,10 +72,36 @@ class Chooser:
         self.obstacle = ""
         """Why the engine cannot take the step, if it was asked to."""
 
+    @property
+    def divides(self) -> bool:
+        """Whether each rank computes only a part of the batch."""
+        return self.by_replica or bool(self.rows)
+
+    def keep_whole(self) -> None:
+        self.rows, self.by_replica = set(), False
+
+    def plan_of_copies(self, description: str) -> Copies:
+        step = self.step
+        weights = [
+            x for x, variable in step.variables.items() if variable.trainable and not replica_of(variable)
+        ]
+        return Copies(
+            description=f"{description}, because {self.obstacle}" if self.obstacle else description,
+            parameters=sum(x.shape.num_elements() or 0 for x in weights),
+            peak_bytes=[int(self.footprint.total)] * self._ranks,
+            memory_limit=self._memory,
+            fits=self.footprint.state <= self._memory,
+        )
+
     def whole_copies(self) -> SplitStep:
+        if self.by_replica:
+            return by_replica(self.step, self._ranks, self._director.variables.path, self._xla)
         return on_whole_copies(self.step, self.rows, self.refuted, self._director.variables.path, self._xla)
 
     def engine(self, stored: dict[str, Stored] | None = None) -> SplitStep | None:
+        if has_replicas(self.step):
+            self.obstacle = "its strategy mirrors the weights"
+            return None
         try:
             return on_the_engine(
                 self.step, self.rows, self.refuted, self._director.variables.path, self._ranks, stored

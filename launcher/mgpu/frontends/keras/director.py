@@ -15,12 +15,13 @@ import numpy as np
 import tensorflow as tf
 
 from mgpu.cluster.restarts import Origin, Restarts
+from mgpu.engine.feed import Micro
 from mgpu.engine.graph_chain import SHARE
 from mgpu.engine.layout import Layout, Plan
 from mgpu.engine.split import ceil_div
 from mgpu.frontends.keras import variables
 from mgpu.frontends.keras.dealing import Deal
-from mgpu.frontends.keras.partition.split_step import EngineWork, Location, SplitStep, WholeCopies
+from mgpu.frontends.keras.partition.split_step import EngineWork, Location, Replicas, SplitStep, WholeCopies
 from mgpu.frontends.keras.ranks import Ranks
 from mgpu.frontends.keras.signals import Signals
 from mgpu.frontends.keras.variables import Holder, Variables, key_of
@@ -82,6 +83,8 @@ class Director:
         self._journal: list[Callable[[Ranks], object]] = []
         self._replayed, self._steps = True, 0
         self._room, self._due = math.inf, math.inf
+        self.peak_bytes: list[int] = []
+        """Of each rank, after its latest step."""
 
     def _start(self) -> Ranks:
         if self._ranks is None:
@@ -150,6 +153,8 @@ class Director:
         if isinstance(work, WholeCopies):
             self._all(ranks, "add_copies", id(resident), work)
             resident.needs = {0: ({*work.fields}, set())}
+        elif isinstance(work, Replicas):
+            ranks.call("add_copies", [(id(resident), part) for part in work.parts])
         else:
             plan = self._plan(resident)
             self._elements = self._all(ranks, "add_chain", id(resident), work, plan)
@@ -158,8 +163,10 @@ class Director:
 
     def _load(self, holder: Holder, location: Location, value: Any, ranks: Ranks) -> None:
         array = np.asarray(value)
-        if holder is WholeCopies:
-            self._all(ranks, "load_copy", location.path, array)
+        if holder is not EngineWork:
+            count = len(self.restarts.job.devices)
+            own = [array if location.rank in (None, rank) else None for rank in range(count)]
+            ranks.call("load_copy", [(location.path, x) for x in own])
             return
         assert self.engine is not None
         self._introduce(ranks, self.engine)
@@ -168,8 +175,9 @@ class Director:
         ranks.call("load", [(location.path, location.kind, x.start, flat[x.start : x.stop]) for x in parts])
 
     def _fetch(self, holder: Holder, location: Location) -> np.ndarray:
-        if holder is WholeCopies:
-            return self.ask("dump_copy", location.path)[0]
+        if holder is not EngineWork:
+            rank = location.rank or 0
+            return self.ask("dump_copy", location.path, rank)[rank]
         shape = tuple(location.variable.shape)
         flat = np.empty(math.prod(shape), np.float32)
         for start, values in (
@@ -205,18 +213,27 @@ class Director:
         )
 
     def run(
-        self, resident: Resident, values: Fields, supplied: list[np.ndarray], rows: int, serve: Any
+        self,
+        resident: Resident,
+        values: Fields,
+        supplied: list[np.ndarray],
+        rows: int,
+        serve: Any,
+        number: int,
     ) -> list[Any]:
-        """Returns the step's results, and then its update's outputs. `serve` must give the same each time."""
+        """Returns the step's results, and then its update's outputs. `serve` must give the same each time.
+
+        The ranks record a step that has a `number` in their timeline.
+        """
         self._send_changes(resident)
         if self._room < 0 or not time.monotonic() < self._due < math.inf:
             self.snapshot()
-        entry = functools.partial(self._step, resident, values, supplied, rows, serve)
+        entry = functools.partial(self._step, resident, values, supplied, rows, serve, number)
         results = self._do(entry)
         if resident.written:
             self._journal.append(entry)
             self._room -= sum(x.nbytes for x in (*values.values(), *supplied))
-            self._steps += 1
+            self._steps = max(self._steps, number)
             self.variables.changed_by(type(resident.step.work), resident.written)
         return results
 
@@ -227,22 +244,32 @@ class Director:
         supplied: list[np.ndarray],
         rows: int,
         serve: Any,
+        number: int,
         ranks: Ranks,
     ) -> list[Any]:
         step, layout, micros = resident.step, Layout(len(self.restarts.job.devices)), 1
         self._introduce(ranks, resident)
+
+        def call(parts: Iterable[list[Micro]]) -> tuple[list[Any], list[Any]]:
+            answers = ranks.call("step", [(id(resident), x, supplied, number) for x in parts], serve)
+            self.peak_bytes = [answer.peak_bytes for answer in answers]
+            return [answer.results for answer in answers], answers[0].outputs
+
+        if isinstance(step.work, Replicas):
+            results, _ = call([[{name: values[name] for name in part.fields}]] for part in step.work.parts)
+            found = {name: x for (own,) in results for name, x in own.items()}
+            return [found[name] for name in step.results]
         if isinstance(step.work, EngineWork):
             assert self.restarts.report is not None
             layout = self.restarts.report.layout
             if step.work.chain.separable:  # A larger batch than was planned for gets more micro-batches.
                 most_rows = layout.data * ceil_div(self._planned_rows, layout.data * layout.microbatches)
                 micros = min(max(layout.microbatches, ceil_div(rows, most_rows)), ceil_div(rows, layout.data))
-        deal, key = Deal(step.fields, values, rows, layout, micros), id(resident)
-        orders = [
-            (key, deal.micros(r, *resident.needs[layout.place(r)[0]]), supplied) for r in range(layout.ranks)
-        ]
-        results, outputs = zip(*ranks.call("step", orders, serve), strict=True)
-        return [*deal.join(step.results, list(results)), *outputs[0]]
+        deal = Deal(step.fields, values, rows, layout, micros)
+        results, outputs = call(
+            deal.micros(r, *resident.needs[layout.place(r)[0]]) for r in range(layout.ranks)
+        )
+        return [*deal.join(step.results, results), *outputs]
 
 
 def _bytes(location: Location) -> int:

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +9,14 @@ import keras
 import tensorflow as tf
 
 from mgpu.compat import trainer
+from mgpu.compat.tapes import initialize_despite_failed_traces
 from mgpu.compat.variables import watch_variables
-from mgpu.errors import InputError
-from mgpu.frontends.keras.batches import Batch
 from mgpu.frontends.keras.loops import take_over_loops
+from mgpu.frontends.keras.model_steps import StepFunction, predict_function
 from mgpu.frontends.keras.request import Halt
+from mgpu.frontends.keras.resumption import resumable
 from mgpu.frontends.keras.session import Session
-from mgpu.frontends.keras.steps import DistributedFunction
-from mgpu.frontends.keras.substitutions import is_lean
+from mgpu.frontends.keras.strategies import take_over_strategies
 
 _DEVICE_SETTINGS = [
     (tf.config, "set_visible_devices set_logical_device_configuration"),
@@ -28,84 +26,34 @@ _DEVICE_SETTINGS = [
 """mgpu has chosen the devices, so it ignores these."""
 
 
-def _compiles(session: Session, model: keras.Model) -> bool:
-    """Keras leaves XLA out for the sake of cuDNN's recurrences. The lean ones need it on a GPU."""
-    layers = trainer.layers_of(model)
-    if not (session.director.restarts.hardware.gpu and any(map(is_lean, layers))):
-        return bool(model.jit_compile)
-    return all(layer.supports_jit for layer in layers if not any(map(is_lean, trainer.layers_of(layer))))
-
-
-def _stays_here(session: Session, model: keras.Model, training: bool) -> bool:
-    """Whether Keras's own function runs, in this process."""
-    if not (model.run_eagerly or trainer.has_strategy(model)):
-        return session.request.dry_run and not training
-    reason = "it runs eagerly" if model.run_eagerly else "it has a tf.distribute strategy"
-    if training and session.director.restarts.hardware.count > 1:
-        advice = "Change that, or launch it on one device."
-        session.halt(Halt(InputError(f"{model.name} cannot be split and train the same: {reason}. {advice}")))
-    if training:
-        session.note(f"{model.name} trains with Keras's own step on the host's processor, because {reason}.")
-        session.distributed = True
-    return True
-
-
-def _step_function(session: Session, model: keras.Model, step: Any, own: Any) -> Callable[[Any], Any]:
-    training, weights = step == model.train_step, trainer.OutputLossWeights(model)
-
-    def weighted_step(data: Any, weight: tf.Tensor) -> Any:
-        with trainer.weighing_output_losses(model, weight):
-            return step(data)
-
-    distributed = DistributedFunction(
-        session, model.name, weighted_step, lambda: _compiles(session, model), training
-    )
-    specs_of = weakref.WeakKeyDictionary[Any, list[tf.TensorSpec]]()
-
-    def function(iterator: Any) -> Any:
-        if _stays_here(session, model, training):
-            return own(iterator)
-        logs, specs = None, []
-        if isinstance(iterator, tf.data.Iterator):
-            specs = specs_of.get(iterator) or specs_of.setdefault(iterator, _tensor_specs(iterator))
-        for data in itertools.islice(iterator, model.steps_per_execution):
-            batch = Batch.of(data)
-            logs = distributed(batch, specs, [weights.of(batch.tensors, batch.shapes, specs)])
-        if logs is None:
-            raise StopIteration
-        return logs
-
-    return function
-
-
-def _tensor_specs(iterator: Any) -> list[tf.TensorSpec]:
-    specs = [x for x in tf.nest.flatten(iterator.element_spec) if not isinstance(x, tf.OptionalSpec)]
-    return [x for x in tf.nest.flatten(specs, expand_composites=True) if isinstance(x, tf.TensorSpec)]
-
-
 def _take_over_predict(session: Session) -> None:
     make = keras.Model.make_predict_function
 
     @functools.wraps(make)
     def make_predict_function(model: keras.Model, force: bool = False) -> Any:
-        if model.predict_function is not None and not force:
-            return model.predict_function
-        make(model, force)
-        if _stays_here(session, model, training=False):
-            return None
-        step = DistributedFunction(
-            session, model.name, model.predict_step, lambda: _compiles(session, model), False
-        )
-
-        def predict(batches: list[Any]) -> Any:
-            first, *others = outputs = [step(Batch.of(data)) for data in batches]
-            if not others:
-                return first
-            return tf.nest.map_structure(lambda *parts: keras.ops.concatenate(parts), *outputs)
-
-        model.predict_function = predict
+        if model.predict_function is None or force:
+            make(model, force)
+            model.predict_function = predict_function(session, model) or model.predict_function
+        return model.predict_function
 
     keras.Model.make_predict_function = make_predict_function
+
+
+def _show_only_the_launchs_gpus(count: int) -> None:
+    """A script may scale its batch by their number. Those of other hosts, or of a plan, get stand-ins."""
+    listed = tf.config.list_physical_devices
+    real = listed("GPU")
+    gpus = [
+        *real,
+        *(tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(len(real), count)),
+    ]
+
+    def list_physical_devices(device_type: str | None = None) -> list[tf.config.PhysicalDevice]:
+        others = [device for device in listed() if device.device_type != "GPU"]
+        return [device for device in (*others, *gpus[:count]) if device_type in (None, device.device_type)]
+
+    for module in (tf.config, tf.config.experimental):
+        module.list_physical_devices = list_physical_devices
 
 
 def _take_over_fit(session: Session) -> None:
@@ -131,7 +79,8 @@ def _take_over_fit(session: Session) -> None:
             call.arguments["callbacks"] = [refresh, *keras.tree.flatten(given or [])]
         session.originals.keeping = True  # Callbacks empty their files before the model can be refused.
         try:
-            return fit(*call.args, **call.kwargs)
+            with resumable(session, model, call.arguments.get("steps_per_epoch") is not None):
+                return fit(*call.args, **call.kwargs)
         finally:
             if not session.request.dry_run:
                 session.originals.discard()
@@ -153,10 +102,14 @@ def _with_all_values(session: Session, save: Callable[..., Any]) -> Callable[...
 
 
 def install(session: Session) -> None:
-    trainer.replace_step_functions(functools.partial(_step_function, session))
+    trainer.replace_step_functions(functools.partial(StepFunction, session))
     _take_over_fit(session)
     _take_over_predict(session)
     take_over_loops(session)
+    initialize_despite_failed_traces()
+    take_over_strategies(session)
+    if (hardware := session.director.restarts.hardware).gpu:
+        _show_only_the_launchs_gpus(hardware.count)
     for name in ("save", "save_weights"):
         setattr(keras.Model, name, _with_all_values(session, getattr(keras.Model, name)))
     for module, names in _DEVICE_SETTINGS:

@@ -1,13 +1,21 @@
-"""Undoing what a script did to existing files, when mgpu stops it before it has trained."""
+"""Undoing what a script did to files, when mgpu stops it before it has trained."""
 
+import functools
+import inspect
 import os
 import shutil
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 _WRITING = os.O_WRONLY | os.O_RDWR
 _SYSTEM = (Path("/dev"), Path("/proc"), Path("/sys"))
+_DOWNLOADS = {".cache", ".keras", "tensorflow_datasets"}
+"""The folders in which libraries keep them."""
+_GFILE_CHANGES = {"remove": slice(1), "rmtree": slice(1), "rename": slice(2), "copy": slice(1, 2)}
+"""For each function: the arguments that name what it changes."""
 
 
 def _absolute(name: Any, folder: int = -1) -> Path:
@@ -22,11 +30,20 @@ class Originals:
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
         self._seen: set[Path] = set()
+        self._new: list[Path] = []
         self.keeping = False
+        self.removes_new = False
+        """Whether `restore` also removes what has been created, except for downloads."""
 
     def watch(self) -> None:
-        """Hears of every change that Python or h5py is about to make."""
+        """Hears of every change that Python, h5py or `tf.io.gfile` is about to make."""
         import h5py
+        import tensorflow as tf
+
+        for name, changed in _GFILE_CHANGES.items():
+            setattr(tf.io.gfile, name, self._keeping(getattr(tf.io.gfile, name), changed, name == "copy"))
+        for writer in (tf.io.gfile.GFile, tf.io.TFRecordWriter):
+            writer.__init__ = self._keeping(writer.__init__, slice(1, 2), follows_links=True)
 
         open_h5 = h5py.File.__init__
 
@@ -38,6 +55,20 @@ class Originals:
         h5py.File.__init__ = open_and_keep
         sys.addaudithook(self._hear)
 
+    def _keeping(self, change: Callable[..., Any], changed: slice, follows_links: bool) -> Callable[..., Any]:
+        """Wraps a function whose `changed` arguments name files. It changes none if its `mode` is to read."""
+
+        @functools.wraps(change)
+        def keep_and_change(*args: Any, **kwargs: Any) -> Any:
+            if self.keeping:
+                call = inspect.signature(change).bind(*args, **kwargs)
+                call.apply_defaults()
+                for name in call.args[changed] if call.arguments.get("mode") not in ("r", "rb") else ():
+                    self._keep(_absolute(name).resolve() if follows_links else _absolute(name))
+            return change(*args, **kwargs)
+
+        return keep_and_change
+
     def _hear(self, event: str, details: tuple[Any, ...]) -> None:
         if not (self.keeping and details and isinstance(details[0], str | bytes | os.PathLike)):
             return
@@ -46,6 +77,8 @@ class Originals:
                 self._keep(path)
         elif event in ("os.remove", "os.rmdir"):
             self._keep(_absolute(*details), removed=True)
+        elif event == "os.mkdir" and not os.path.lexists(path := _absolute(details[0], details[2])):
+            self._keep(path)
         elif event == "os.rename":
             source, target, source_folder, target_folder = details
             self._keep(_absolute(source, source_folder))
@@ -77,9 +110,14 @@ class Originals:
             copy.mkdir(parents=True, exist_ok=True)
             for entry in path.iterdir():
                 self._keep(entry)
+        elif not os.path.lexists(path) and _DOWNLOADS.isdisjoint(path.parts):
+            self._new.append(path)
 
     def restore(self) -> None:
         self.keeping = False
+        for path in sorted(self._new, reverse=True) if self.removes_new else ():
+            with suppress(OSError):  # A folder stays if it holds what another program has written.
+                path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         for copy in sorted(self._folder.rglob("*")):
             path = "/" / copy.relative_to(self._folder)
             if copy.is_dir() and not copy.is_symlink():
@@ -93,5 +131,6 @@ class Originals:
     def discard(self) -> None:
         self.keeping = False
         self._seen.clear()
+        self._new.clear()
         if self._folder.exists():
             shutil.rmtree(self._folder)

@@ -4,8 +4,6 @@ import gc
 import os
 import sys
 from collections.abc import Callable
-from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 
 import mpi4py
@@ -47,9 +45,12 @@ class ScriptProcess:
 
         # The script still finds the GPUs listed, and Keras chooses XLA as it would. Only the ranks use them.
         tf.config.set_visible_devices([], "GPU")
+        stand_ins = [tf.config.LogicalDeviceConfiguration()] * restarts.hardware.count  # For a strategy.
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], stand_ins)
 
         from mgpu.frontends.keras import hooks
         from mgpu.frontends.keras.director import Director
+        from mgpu.frontends.keras.imports import ImportWatcher
         from mgpu.frontends.keras.session import Session
 
         director = Director(restarts, self.signals, self._show, ranks)
@@ -57,14 +58,13 @@ class ScriptProcess:
         hooks.install(session)
         gc.freeze()
         gc.enable()
-        if find_spec("horovod"):
-            sys.meta_path.insert(0, SimpleNamespace(find_spec=lambda name, *_: _at_import(name, session)))
+        sys.meta_path.insert(0, ImportWatcher(session))
         os.register_at_fork(after_in_child=director.variables.forget)
         self._originals.watch()
-        self._originals.keeping = request.dry_run
+        self._originals.keeping = self._originals.removes_new = request.dry_run
         self.signals.install()
         try:
-            return execute(request.words)
+            return execute(request.program)
         finally:
             self.distributed = session.distributed
 
@@ -75,8 +75,3 @@ class ScriptProcess:
                 flush_files()
             self._originals.restore()
             self._stop(orderly)
-
-
-def _at_import(name: str, session: Any) -> None:
-    if name == "horovod" and not session.stepped:
-        session.request.horovod()

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,10 @@ from mgpu.engine.graph_chain import SHARE
 from mgpu.engine.layout import Plan
 from mgpu.engine.program import Program
 from mgpu.engine.subgraphs import Part, Subgraphs
+from mgpu.engine.timeline import Timeline, peak_bytes
 from mgpu.engine.traced_rule import TracedRule
 from mgpu.frontends.keras.partition.split_step import EngineWork, WholeCopies
+from mgpu.frontends.keras.wire import StepAnswer
 from mgpu.plan.calibrate import measure
 from mgpu.plan.profile import Rates
 from mgpu.run.checkpoints import WEIGHTS
@@ -29,8 +32,12 @@ Results = tuple[list[dict[str, np.ndarray]], list[np.ndarray]]
 class RankState:
     """Whole copies of variables for steps that are split by rows only, and the engine's store for others."""
 
-    def __init__(self, world: World, callback: Callable[[int, list[Any]], list[Any]]) -> None:
-        self._world, self._callback = world, callback
+    def __init__(
+        self, world: World, callback: Callable[[int, list[Any]], list[Any]], timeline: Timeline
+    ) -> None:
+        self._world, self._callback, self._timeline = world, callback, timeline
+        self.waited = 0.0
+        """The seconds for which this rank has waited for the present order."""
         self.clear()
 
     def clear(self) -> None:
@@ -57,8 +64,9 @@ class RankState:
 
         def step(micros: list[Micro], _: list[np.ndarray]) -> Results:
             ((fields,),) = micros
-            values = program(*[fields[name] for name in work.fields])
-            return [{name: x.numpy() for name, x in zip(work.results, values, strict=False)}], []
+            with self._world.clock.span("compute", "step"):
+                values = program(*[fields[name] for name in work.fields])
+                return [{name: x.numpy() for name, x in zip(work.results, values, strict=False)}], []
 
         self._steps[key] = step
 
@@ -84,22 +92,28 @@ class RankState:
             joined = [
                 how.join([x[name] for x in in_order if name in x]) for name, how in work.results.items()
             ]
-            return results, [x.numpy() for x in self._rule.apply([*joined, *supplied])]
+            with world.clock.span("compute", "update"):
+                return results, [x.numpy() for x in self._rule.apply([*joined, *supplied])]
 
         self._steps[key] = step
         return self._store.held()
 
-    def step(self, key: int, micros: list[Micro], supplied: list[np.ndarray]) -> Results:
-        return self._steps[key](micros, supplied)
+    def step(self, key: int, micros: list[Micro], supplied: list[np.ndarray], number: int) -> StepAnswer:
+        """A training step has a `number`, and any other 0."""
+        with self._timeline.step(number, waited=self.waited) if number else nullcontext():
+            return StepAnswer(*self._steps[key](micros, supplied), peak_bytes())
 
-    def load_copy(self, name: str, value: np.ndarray) -> None:
+    def load_copy(self, name: str, value: np.ndarray | None) -> None:
+        """None is for another replica's variable."""
+        if value is None:
+            return
         if name in self._copies:
             self._copies[name].assign(value)
         else:
             self._copies[name] = tf.Variable(value)
 
-    def dump_copy(self, name: str) -> np.ndarray | None:
-        return self._copies[name].numpy() if self._world.rank == 0 else None
+    def dump_copy(self, name: str, rank: int) -> np.ndarray | None:
+        return self._copies[name].numpy() if self._world.rank == rank else None
 
     def load(self, path: str, kind: str, start: int, flat: np.ndarray) -> None:
         """`flat` has the elements that this rank holds of the weight, from `start` on."""

@@ -5,29 +5,32 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from mgpu.errors import MgpuError
-from mgpu.plan.report import Report
+from mgpu.frontends.python import Program
+from mgpu.plan.copies import AnyPlan
 from mgpu.recipe.settings import Parallel
+from mgpu.run.fit_checkpoints import FitCheckpoints
 
 
 class Halt(BaseException):
     """Ends the script, past its own `except Exception`."""
 
-    def __init__(self, error: MgpuError | None = None, report: Report | None = None) -> None:
+    def __init__(self, error: MgpuError | None = None, plan: AnyPlan | None = None) -> None:
         """A dry run ends without an `error`, and perhaps with a plan to show."""
-        self.error, self.report = error, report
+        self.error, self.plan = error, plan
 
 
 @dataclass(frozen=True)
 class Request:
     """A script's launch, and the ways to its user."""
 
-    words: list[str]
-    """The script's file, then its arguments."""
+    program: Program
     pins: Parallel
     dry_run: bool
     """Stop at the first training step, once it is planned."""
+    checkpoints: FitCheckpoints
+    """Its calls of `fit` go on from any that are there."""
     note: Callable[[str], None]
-    announce: Callable[[str, Report], None]
+    announce: Callable[[str, AnyPlan], None]
     """Tells which plan the named model trains with."""
     leave: Callable[[Halt], NoReturn]
     """Ends the process at once."""

@@ -9,7 +9,9 @@ from mgpu.frontends.keras.director import Director
 from mgpu.frontends.keras.originals import Originals
 from mgpu.frontends.keras.request import Halt, Request
 from mgpu.frontends.keras.signals import Signals
+from mgpu.frontends.keras.step_log import StepLog
 from mgpu.plan import cache
+from mgpu.plan.copies import AnyPlan
 from mgpu.plan.profile import Rates
 from mgpu.plan.report import Report
 
@@ -23,26 +25,31 @@ class Session:
         """Whether anything has been trained."""
         self.distributed = False
         """Whether the devices have trained anything."""
+        self.fits = 0
+        """How often the script has called `fit`."""
+        self.log = StepLog(director.restarts.job.run)
         self._said: set[str] = set()
 
     @property
     def is_the_device(self) -> bool:
         """One CPU rank has the same cores as this process, which can then run a step that fits as it is."""
         restarts = self.director.restarts
-        return restarts.hardware.count == 1 and not (restarts.hardware.gpu or restarts.job.devices[0].route)
+        needs_a_rank = restarts.hardware.gpu or restarts.job.devices[0].route or restarts.job.profile
+        return restarts.hardware.count == 1 and not needs_a_rank
 
     def note(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
             self.request.note(text)
 
-    def announce(self, name: str, report: Report) -> None:
-        write_whole(self.director.restarts.job.run / "plan.json", report.model_dump_json(indent=1))
+    def announce(self, name: str, plan: AnyPlan) -> None:
         if self.request.dry_run:
-            raise Halt(report=report)
-        if (said := f"{name} {report.layout} {report.parameters}") not in self._said:
+            raise Halt(plan=plan)
+        write_whole(self.director.restarts.job.run / "plan.json", plan.model_dump_json(indent=1))
+        way = plan.layout if isinstance(plan, Report) else plan.description
+        if (said := f"{name} {way} {plan.parameters}") not in self._said:
             self._said.add(said)
-            self.request.announce(name, report)
+            self.request.announce(name, plan)
 
     def note_step(self) -> None:
         if self.originals.keeping:

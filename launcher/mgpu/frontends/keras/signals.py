@@ -5,10 +5,12 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+_holding = ContextVar("holding", default=False)
 
 
 class Signals:
@@ -65,17 +67,33 @@ class Signals:
         if callable(handler):
             handler(number, frame)
 
+    @property
+    def stopping(self) -> bool:
+        """Whether a signal that asks the launch to end is being postponed."""
+        return any(number in _ENDING for number in self._pending)
+
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps out other threads. Handlers run afterwards, unless Ctrl-C comes twice."""
-        if threading.current_thread() is not threading.main_thread():
-            with self._lock:
+        """Postpones signals, and keeps out other threads than those of a strategy's replicas."""
+        if _holding.get():
+            yield
+            return
+        with self.postponed(), self._lock:
+            token = _holding.set(True)
+            try:
                 yield
+            finally:
+                _holding.reset(token)
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Handlers run afterwards, unless Ctrl-C comes twice."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
             return
         self._holds += 1
         try:
-            with self._lock:
-                yield
+            yield
         finally:
             self._holds -= 1
             while self._pending and not self._holds:

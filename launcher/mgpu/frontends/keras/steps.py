@@ -1,6 +1,7 @@
 """A function of the script's that runs on the ranks. Like `tf.function`, it traces each kind of batch."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mgpu.compat.tapes import UnliftableError
 from mgpu.engine.layout import RECOMPUTE_SPAN
 from mgpu.errors import InputError
 from mgpu.frontends.keras.batches import Batch, like
@@ -16,6 +18,11 @@ from mgpu.frontends.keras.capture import capture
 from mgpu.frontends.keras.request import Halt
 from mgpu.frontends.keras.session import Session
 from mgpu.layers.tracing import Options
+
+_INITIALIZED_FROM_A_BATCH = (
+    "{} creates a variable whose first value depends on the batch. "
+    "Call the model on a batch before the first step."
+)
 
 
 @contextmanager
@@ -62,21 +69,31 @@ class DistributedFunction:
         self, batch: Batch, specs: Sequence[tf.TensorSpec] = (), more: Sequence[tf.Tensor] = ()
     ) -> Any:
         """`specs` cover the batches that are still to come. The step takes `more` after the batch."""
-        session, key = self._session, (batch.kind, batch.shapes)
+        session, start = self._session, time.perf_counter()
         try:
             with session.signals.held():
-                if key not in self._by_shapes:
-                    variant = next((x for x in self._variants if x.takes(batch)), None)
-                    self._by_shapes[key] = (variant or self._trace(batch, specs, more)).call
+                call = self.traced(batch, specs, more)
                 with _deep_recursion():
-                    results = (call := self._by_shapes[key])(batch, list(more))
+                    results, losses = call(batch, list(more))
+                if call.trains:
+                    session.note_step()
+                    loss = sum(map(float, losses)) if losses else None
+                    session.log.add_step(loss, batch.all_rows, time.perf_counter() - start, call.peak_bytes)
         except InputError as refusal:
             session.halt(Halt(refusal))
         except Halt as halt:
             session.halt(halt)
-        if call.trains:
-            session.note_step()
         return results
+
+    def traced(self, batch: Batch, specs: Sequence[tf.TensorSpec], more: Sequence[tf.Tensor]) -> SplitCall:
+        if (key := (batch.kind, batch.shapes)) not in self._by_shapes:
+            variant = next((x for x in self._variants if x.takes(batch)), None)
+            self._by_shapes[key] = (variant or self._trace(batch, specs, more)).call
+        return self._by_shapes[key]
+
+    def variables(self) -> list[tf.Variable]:
+        """Those that its first trace uses."""
+        return self._variants[0].call.variables if self._variants else []
 
     def _trace(self, batch: Batch, specs: Sequence[tf.TensorSpec], more: Sequence[tf.Tensor]) -> _Variant:
         """A step that needs to know a size as a number is traced again with that size."""
@@ -103,6 +120,8 @@ class DistributedFunction:
                 with session.tracing():
                     captured = capture(step, [*signature, *map(tf.TensorSpec.from_tensor, more)], options)
                 break
+            except UnliftableError:
+                raise InputError(_INITIALIZED_FROM_A_BATCH.format(self._name)) from None
             except Exception:
                 if signature is signatures[-1]:
                     raise

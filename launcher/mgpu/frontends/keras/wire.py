@@ -5,12 +5,22 @@ import pickle
 import secrets
 import socket
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 _SIZE = struct.Struct("Q")
 _CHALLENGE_BYTES = 32
 _IN_BAND = 1 << 16
 """An array of more bytes travels by itself, without being copied."""
+
+
+class StepAnswer(NamedTuple):
+    """What a rank says after a step."""
+
+    results: list[dict[str, Any]]
+    """Those of each micro-batch."""
+    outputs: list[Any]
+    """Those of the update."""
+    peak_bytes: int
 
 
 class Wire:

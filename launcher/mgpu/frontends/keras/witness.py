@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mgpu.compat.strategies import components
 from mgpu.frontends.keras import variables
 from mgpu.frontends.keras.batches import Batch
 from mgpu.frontends.keras.partition.lowering import Step
@@ -87,7 +88,8 @@ def agrees(
     finally:
         restore(disturb=False)
     # Adam turns the rounding in a gradient of zero into a whole step, so its moments are the better witness.
-    slots = {key_of(slot.value) for optimizer in optimizers for slot in optimizer.variables if slot.shape}
+    state_variables = (slot for optimizer in optimizers for slot in optimizer.variables if slot.shape)
+    slots = {key_of(part) for slot in state_variables for part in components(slot)}
     moments = [i for i, v in enumerate(floating) if key_of(v) in slots and expected[i].any()]
     trained = {
         key_of(traced.variables[x]) for tape in traced.gradients for x in tape if x in traced.variables

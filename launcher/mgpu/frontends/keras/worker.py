@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import socket
+import time
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -43,6 +44,7 @@ def serve(job: Job, rank: int, report: Reporter) -> None:
     reserve(job.devices[rank])
     with heartbeat.joining():
         from mgpu.comm.world import World
+    from mgpu.engine.timeline import Timeline
     from mgpu.frontends.keras.rank_state import RankState
 
     world = World(job.transport)
@@ -62,10 +64,14 @@ def serve(job: Job, rank: int, report: Reporter) -> None:
         wire.send(("callback", question))
         return receive()
 
-    state = RankState(world, call_back)
+    timeline = Timeline(world, job.run, job.profile)
+    state, answered = RankState(world, call_back, timeline), time.perf_counter()
     try:
         while (order := receive())[0] != "close":
+            state.waited = time.perf_counter() - answered
             wire.send(("result", getattr(state, order[0])(*order[1])))
+            answered = time.perf_counter()
+        timeline.finish()
     except tf.errors.ResourceExhaustedError:
         _fail(wire, "memory", f"Rank {rank} ran out of memory. Its log is {job.log(rank)}.")
     except TransportOutOfMemory:

@@ -13,11 +13,11 @@ import numpy as np
 
 from mgpu.data.order import training_batches
 from mgpu.engine.feed import ahead
-from mgpu.engine.timeline import Timeline
+from mgpu.engine.timeline import Timeline, peak_bytes
 from mgpu.errors import InputError, MgpuError
 from mgpu.files import writing
 from mgpu.frontends.recipe.course import Course
-from mgpu.frontends.recipe.trainer import NotFinite, Trainer, peak_bytes
+from mgpu.frontends.recipe.trainer import NotFinite, Trainer
 from mgpu.run.checkpoints import CHECKPOINTED, Checkpoints, identity, read_progress
 from mgpu.run.metrics import Metrics
 
@@ -105,7 +105,7 @@ class Loop:
         )
         if self._world.rank == 0:
             with writing(self._run):
-                self._metrics = Metrics(self._run, progress)
+                self._metrics = Metrics(self._run, progress.step, progress.validated_step)
         self._report("training", step=progress.step, last=course.last)
         timeline = Timeline(self._world, self._run, profile)
         self._started, stopped, save = True, False, False
@@ -121,7 +121,7 @@ class Loop:
                     self.save(wait=ending is not None)
                 if ending:
                     return ending
-                with timeline.step(progress.step + 1, course.last):
+                with timeline.step(progress.step + 1, progress.step + 1 == course.last):
                     stopped, save = self._step(batches, course.per_epoch, stalled)
         finally:
             if self._metrics:

@@ -216,12 +216,3 @@ class Trainer:
 def _read(x: tf.Tensor) -> Any:
     """Brings a result to the host. This is where a step waits for its device."""
     return x.numpy().tolist()
-
-
-@functools.cache
-def _device() -> str:
-    return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
-
-
-def peak_bytes() -> int:
-    return tf.config.experimental.get_memory_info(_device())["peak"]

@@ -16,7 +16,7 @@ from mgpu.frontends.keras.partition.split_step import HANDLE, Location, Partitio
 from mgpu.frontends.keras.partition.update import after_gradients
 from mgpu.run.checkpoints import WEIGHTS
 
-_MOST_JOINED = 1 << 22
+MOST_JOINED = 1 << 22
 """Elements that are summed in one transfer, unless one tensor has more."""
 
 
@@ -51,7 +51,7 @@ def _join_sums(nodes: list[Node]) -> None:
         depths[node] = before + 1 if node.type == EXTERNAL else before
         if node.type == EXTERNAL and node.attribute("token") == SUM.encode() and node.inputs[0].shape[0]:
             same_depth = groups[depths[node]]
-            if sum(other.inputs[0].shape[0] for other in (*same_depth[-1], node)) > _MOST_JOINED:
+            if sum(other.inputs[0].shape[0] for other in (*same_depth[-1], node)) > MOST_JOINED:
                 same_depth.append([])
             same_depth[-1].append(node)
     for sums in (sums for same_depth in groups.values() for sums in same_depth if sums[1:]):

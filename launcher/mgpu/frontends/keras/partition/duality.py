@@ -5,6 +5,7 @@ And each rank that has used a whole value has a part of its gradient.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from mgpu.frontends.keras.partition.facts import (
     Fact,
     NoRule,
     Opaque,
+    Operands,
     Partial,
     PerRow,
     Whole,
@@ -48,6 +50,17 @@ def _dual(fact: Fact) -> Fact:
         return Whole()
     require(isinstance(fact, PerRow | Opaque))
     return fact
+
+
+def _joined_batches(op: Operands) -> PerRow:
+    """Batches that are put one after another, as for a GAN's critic, must be gathered for that.
+
+    The ranks can then share out the result afresh, as a batch with several entries for each row.
+    """
+    parts = [op.rows(index) for index in range(len(op.facts) - 1)]
+    (axis,) = op.axes(-1, op.output_rank)
+    require(all(part.axis == axis for part in parts) and op.node.outputs[0].shape[axis] is None)
+    return PerRow(axis, sum(part.each for part in parts))
 
 
 class StepFacts(Propagation):
@@ -89,6 +102,9 @@ class StepFacts(Propagation):
             for x in node.outputs:
                 if not isinstance(self.fact(x), PerRow):
                     self.facts.pop(x, None)
+        if node.type == "ConcatV2" and node not in self.operands:
+            with suppress(NoRule):
+                self.facts[node.outputs[0]] = _joined_batches(Operands(node, [*map(self.fact, node.inputs)]))
         has_rows = any(x in self._loose or not is_whole(self.fact(x)) for x in node.inputs)
         if in_the_script and has_rows and node not in self.operands:
             self._loose.update(node.outputs)

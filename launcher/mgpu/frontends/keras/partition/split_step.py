@@ -1,6 +1,7 @@
 """A step as the partitioner leaves it: a graph for the script's process, and work for the ranks."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -22,6 +23,7 @@ from mgpu.frontends.keras.partition.rows import RowSplit
 from mgpu.frontends.keras.partition.update import after_gradients
 
 HANDLE = tf.TensorSpec([], tf.resource)
+_PRODUCT = re.compile(r"MatMul|Einsum|Conv[23]D|DepthwiseConv")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Location:
     path: str
     kind: str
     transposed: bool = False
+    rank: int | None = None
+    """The only rank that holds it, if it is a replica's own."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,13 @@ class WholeCopies:
     fields: list[str]
     results: list[str]
     xla: bool
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """Work in which each rank has a graph and variables of its own."""
+
+    parts: list[WholeCopies]
 
 
 @dataclass(frozen=True)
@@ -81,17 +92,71 @@ class SplitStep:
     callbacks: list[SerializedGraph]
     fields: list[Field]
     results: dict[str, Combination]
-    work: WholeCopies | EngineWork
+    work: WholeCopies | Replicas | EngineWork
     held: list[Location]
     changed: set[int]
     """The ids of the handles of all variables that it writes."""
-    gathered: list[str]
-    """The operations that need the whole batch on every rank."""
+    gathered: str
+    """Tells the user of the first operation that needs the whole batch on every rank, if there is one."""
     repeatable: bool
 
 
-class Partition:
-    """What all ways to divide a step have in common."""
+class ScriptSide:
+    """Builds the graphs that the script's process runs, before and after the ranks."""
+
+    def __init__(self, step: Step, placement: Placement) -> None:
+        self.step, self.placement = step, placement
+        own = [x for x in step.variables if x not in placement.held]
+        self._handles = {x: ir.new_input(HANDLE) for x in own} | {x: x for x in step.resources}
+
+    def given(self, x: Value) -> Value | None:
+        """An input of the step that this process has: the batch, a table, or a variable that it keeps."""
+        if x in self._handles:
+            return x if x in self.step.resources else reading(self._handles[x], x)
+        return x if x.node.type == "Input" and x not in self.placement.held else None
+
+    def follow_up(
+        self, value: Callable[[Value], Value], copy: Callable[[Node], Node], callbacks: Sequence[Node]
+    ) -> None:
+        """Builds the step's outputs, its new values for this process's variables, and its effects.
+
+        `value` and `copy` give this process's form of the step's values and nodes. The ranks call back for
+        the `callbacks`, which must not run once more.
+        """
+        step, placement = self.step, self.placement
+        self._outputs = [value(x) for x in step.outputs]
+        self._changes = {x: (value(x), value(y)) for x, y in step.written.items() if x not in placement.held}
+        self._effects = {node: copy(node) for node in placement.effects if node not in callbacks}
+
+    def script_graph(self, sent: list[Value], received: list[Value]) -> SerializedGraph:
+        """The inputs that are `received` become the outputs of its external node."""
+        early = [
+            copy for n, copy in self._effects.items() if self.placement.from_weights.isdisjoint(n.inputs)
+        ]
+        ranks = external("ranks", [*sent, token(early)], [*received, tf.TensorSpec([], tf.bool)])
+        for index, x in enumerate(received):
+            x.node, x.index, ranks.outputs[index] = ranks, index, x
+        # A variable changes only once the ranks have succeeded, and after its old value has been read.
+        last = [ranks, *self._effects.values()]
+        for x, (before, after) in self._changes.items():
+            last.append(assignment(self._handles[x], after, [ranks, before.node]))
+        inputs = [[*self._handles.values()], self.step.batch]
+        return export(inputs, [[*self._outputs, ranks.outputs[-1], token(last)]])
+
+    def handles(self) -> list[tf.Tensor]:
+        step = self.step
+        return [
+            step.resources[x] if x in step.resources else handle_of(step.variables[x]) for x in self._handles
+        ]
+
+    def callback_graph(self, node: Node) -> SerializedGraph:
+        inputs = [x if x.dtype == tf.resource else ir.new_input(x) for x in node.inputs]
+        arrays = [x for x in inputs if x.dtype != tf.resource]
+        return export([[*self._handles.values()], arrays], [ir.copy_node(node, inputs).outputs])
+
+
+class Partition(ScriptSide):
+    """What all ways to divide a step by its rows have in common."""
 
     def __init__(
         self,
@@ -102,10 +167,8 @@ class Partition:
         weight: Callable[[Value], Value],
     ) -> None:
         """`rows` and `refuted` are as for `StepFacts`, and `weight` as for `RowSplit`."""
-        self.step, self.placement = step, Placement(step, held)
+        super().__init__(step, Placement(step, held))
         self.split = RowSplit(StepFacts(step, self.placement, rows, refuted), self.placement, weight)
-        own = [x for x in step.variables if x not in held]
-        self._handles = {x: ir.new_input(HANDLE) for x in own} | {x: x for x in step.resources}
         self.from_update: dict[Value, Value] = {}
         """For each input of the script's graph that the update gives: the step's value."""
 
@@ -117,23 +180,19 @@ class Partition:
         step, split, placement = self.step, self.split, self.placement
 
         def given(x: Value) -> Value | None:
-            if x in self._handles:
-                return x if x in step.resources else reading(self._handles[x], x)
             if x.node.type == "Input":
-                return None if x in placement.held else x
+                return self.given(x)
             if (x.node in split.callbacks or x.node not in placement.script_only) and (found := in_update(x)):
                 self.from_update[value := ir.new_input(x)] = found
                 return value
             return None
 
         known = -1
-        while known < len(split.callbacks):  # What the ranks call back for must not run here once more.
+        while known < len(split.callbacks):  # Building it may add callbacks.
             known = len(split.callbacks)
             self.from_update.clear()
             self._collector = collector = Collector(step, split, placement, given)
-            self._outputs = [collector.whole(x) for x in step.outputs]
-            self._new = {x: collector.whole(y) for x, y in step.written.items() if x not in placement.held}
-            self._effects = {n: collector.copy(n) for n in placement.effects if n not in split.callbacks}
+            self.follow_up(collector.whole, collector.copy, split.callbacks)
         return {f"result {i}": value for i, (value, _) in enumerate(collector.results.values())}
 
     def fields(self, names: set[str]) -> list[Field]:
@@ -147,27 +206,11 @@ class Partition:
         self, work: WholeCopies | EngineWork, fields: list[Field], supplied: list[Value], held: list[Location]
     ) -> SplitStep:
         step, collector = self.step, self._collector
-        early = [
-            copy for n, copy in self._effects.items() if self.placement.from_weights.isdisjoint(n.inputs)
-        ]
         sent = [collector.whole(x) for x in (*(field.source for field in fields), *supplied)]
-        received = [*collector.results, *self.from_update]
-        ranks = external("ranks", [*sent, token(early)], [*received, tf.TensorSpec([], tf.bool)])
-        for index, x in enumerate(received):
-            x.node, x.index, ranks.outputs[index] = ranks, index, x
-        # A variable changes only once the ranks have succeeded, and after its old value has been read.
-        last = [ranks, *self._effects.values()]
-        for x, value in self._new.items():
-            last.append(assignment(self._handles[x], value, [ranks, collector.whole(x).node]))
-        handles = [*self._handles.values()]
-        graph = export([handles, step.batch], [[*self._outputs, ranks.outputs[-1], token(last)]])
         return SplitStep(
-            script_graph=graph,
-            handles=[
-                step.resources[x] if x in step.resources else handle_of(step.variables[x])
-                for x in self._handles
-            ],
-            callbacks=[self._callback(node, handles) for node in self.split.callbacks],
+            script_graph=self.script_graph(sent, [*collector.results, *self.from_update]),
+            handles=self.handles(),
+            callbacks=[*map(self.callback_graph, self.split.callbacks)],
             fields=fields,
             results={f"result {i}": how for i, (_, how) in enumerate(collector.results.values())},
             work=work,
@@ -177,26 +220,37 @@ class Partition:
             repeatable=self.placement.repeatable,
         )
 
-    @staticmethod
-    def _callback(node: Node, handles: list[Value]) -> SerializedGraph:
-        inputs = [x if x.dtype == tf.resource else ir.new_input(x) for x in node.inputs]
-        return export(
-            [handles, [x for x in inputs if x.dtype != tf.resource]], [ir.copy_node(node, inputs).outputs]
-        )
-
-    def _gathered(self) -> list[str]:
-        facts, later, found = self.split.facts, after_gradients(self.step), []
+    def _repeated(self) -> list[Node]:
+        """The nodes that each rank runs on whole values, other than the update's."""
+        facts, later = self.split.facts, after_gradients(self.step)
         # The rows of a sparse gradient are always gathered, so joining those of two lookups loses nothing.
         sparse = [d for tape in self.step.gradients for d in tape.values() if isinstance(d, Slices)]
         later.update(d.values for d in sparse)
-        for node in self.step.nodes:
-            runs_whole = node not in facts.operands and not self.split.wholes.keys().isdisjoint(node.outputs)
-            on_ranks = not self.placement.from_weights.isdisjoint(node.outputs)
-            if (
-                runs_whole
-                and on_ranks
-                and later.isdisjoint(node.outputs)
-                and any(isinstance(facts.fact(x), PerRow) for x in node.inputs)
-            ):
-                found.append(f"the {node.type} {node.origin.name}")
-        return found
+        return [
+            node
+            for node in self.step.nodes
+            if node not in facts.operands
+            and not self.split.wholes.keys().isdisjoint(node.outputs)
+            and not self.placement.from_weights.isdisjoint(node.outputs)
+            and later.isdisjoint(node.outputs)
+        ]
+
+    def _gathered(self) -> str:
+        repeated, fact = self._repeated(), self.split.facts.fact
+        first = next(
+            (node for node in repeated if any(isinstance(fact(x), PerRow) for x in node.inputs)), None
+        )
+        if first is None:
+            return ""
+        products = [
+            node
+            for node in self.step.nodes
+            if _PRODUCT.search(node.type) and not self.placement.from_batch.isdisjoint(node.inputs)
+        ]
+        count = len(set(products).intersection(repeated))
+        more = (
+            f", with {count} of the step's {len(products)} matrix products and convolutions" if count else ""
+        )
+        return (
+            f"the {first.type} {first.origin.name} needs the whole batch, so every device computes it{more}"
+        )
