@@ -61,10 +61,9 @@ KINDS = [
 class Run:
     """A run folder, and the launcher that is training in it."""
 
-    def __init__(self, folder: Path, layout: str, sets: list[str]) -> None:
+    def __init__(self, folder: Path, command: list[str]) -> None:
         self.folder, self._log = folder, folder.with_suffix(".log")
-        self._command = mgpu("launch", "lstm_lm", sets, "--cpus", 2, "--layout", layout, "--out", folder)
-        self._command += ["--memory", "64MiB"]
+        self._command = [*command, "--cpus", "2", "--memory", "64MiB", "--out", str(folder)]
         self._read = 0
         self.launcher: subprocess.Popen[bytes] | None = None
 
@@ -78,6 +77,9 @@ class Run:
     def said(self) -> str:
         """Since the ranks last started."""
         return self._log.read_bytes()[self._read :].decode(errors="replace")
+
+    def is_training(self) -> bool:
+        return "tokens/s" in self.said()
 
     def require(self, condition: object, claim: str) -> None:
         if not condition:
@@ -122,7 +124,7 @@ class Run:
         launcher, stale = self.launcher or self.launch(), self.partials()
         self.until(lambda: launcher.poll() is not None or len(self.ranks()) == 2, "the ranks start", 0.3)
         if fault.moment != "start-up":
-            self.until(lambda: launcher.poll() is not None or "tokens/s" in self.said(), "training starts")
+            self.until(lambda: launcher.poll() is not None or self.is_training(), "training starts")
         time.sleep(delay * (5 if fault.moment == "start-up" else 1))
         ranks = self.ranks()
         if fault.moment == "save":
@@ -188,7 +190,8 @@ def campaign(folder: Path, layout: str, count: int, seed: int, part: slice) -> l
         (folder / split).write_text(" ".join(f"w{int(chance.paretovariate(0.5))}" for _ in range(words)))
         sets.append(setting(f"data.{split}", folder / split))
     chance.seed(f"{seed} {layout} {part.start}")
-    struck, calm, saving = Run(folder / "struck", layout, sets), Run(folder / "calm", layout, sets), 0
+    command = mgpu("launch", "lstm_lm", sets, "--layout", layout)
+    struck, calm, saving = Run(folder / "struck", command), Run(folder / "calm", command), 0
     with contextlib.closing(struck), contextlib.closing(calm):
         for number, fault in enumerate(faults, 1):
             print(
