@@ -35,12 +35,12 @@ def _mark_promises(module: ModuleType) -> None:
         def start_reduce_scatter(self, ranks, whole, part):
             if len(ranks) > 1:
                 queue("collective")
-            super().start_reduce_scatter(ranks, whole, part)
+            return super().start_reduce_scatter(ranks, whole, part)
 
         def start_all_gather(self, ranks, whole, part):
             if len(ranks) > 1:
                 queue("collective")
-            super().start_all_gather(ranks, whole, part)
+            return super().start_all_gather(ranks, whole, part)
 
         def send(self, peer, tensors):
             number = queue("send")

@@ -18,6 +18,7 @@ from mgpu.plan.report import Report
 from mgpu.units import size
 
 _BAR_WIDTH = 24
+_MOST_NAMED = 8
 _PARTS = {
     "weights": ("W", "blue"),
     "gradients": ("G", "cyan"),
@@ -81,11 +82,16 @@ def require_fit(report: AnyPlan) -> None:
 
 
 def summary(report: Report) -> str:
-    recomputed = [name for name, way in report.recompute.items() if way != "none"]
+    recomputed = [name for name, way in report.recompute.items() if way not in ("none", "attention")]
+    if len(recomputed) > _MOST_NAMED:
+        recomputed = [f"{len(recomputed)} blocks"]
+    if "attention" in report.recompute.values():
+        recomputed.append("attention's scores")
     return ", ".join(
         [
             f"{report.layout} along time" if report.along_time else str(report.layout),
             report.precision,
+            *report.savings,
             *([f"loss in chunks of {report.loss_chunk}"] if report.loss_chunk else []),
             *([f"recomputing {', '.join(recomputed)}"] if recomputed else []),
         ]

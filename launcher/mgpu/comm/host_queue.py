@@ -40,11 +40,11 @@ class HostQueue:
         if channel := self._call(self._transport.channel, ranks):
             self._channels[ranks] = channel
 
-    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        self._submit(self._channels[ranks].reduce_scatter, whole, part)
+    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
+        return self._submit(self._channels[ranks].reduce_scatter, whole, part)
 
-    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        self._submit(self._channels[ranks].all_gather, whole, part)
+    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
+        return self._submit(self._channels[ranks].all_gather, whole, part)
 
     def send(self, peer: int, tensors: Named) -> None:
         def transfer() -> None:

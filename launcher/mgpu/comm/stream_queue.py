@@ -45,7 +45,7 @@ class _Transfer:
     header: MPI.Request | None = None
     """Only a send has one."""
     arrival: Future[Named] | None = None
-    """Only a receive has one."""
+    """It names the transfer for `finish`. That of a receive gets the tensors."""
     ready: Event | None = None
     barrier: MPI.Request | None = None
     ended: Event | None = None
@@ -85,13 +85,20 @@ class StreamQueue:
         if hosts := subgroup(self._world, ranks):
             self._groups[ranks] = _Group(hosts, self._kind(hosts, self._stream.handle))
 
-    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
         hosts, channel = self._groups[ranks]
-        self._put(_Transfer(hosts, lambda both: channel.reduce_scatter(*both)), [_readable(whole), part])
+        return self._put_collective(hosts, channel.reduce_scatter, [_readable(whole), part])
 
-    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
         hosts, channel = self._groups[ranks]
-        self._put(_Transfer(hosts, lambda both: channel.all_gather(*both)), [whole, _readable(part)])
+        return self._put_collective(hosts, channel.all_gather, [whole, _readable(part)])
+
+    def _put_collective(
+        self, hosts: MPI.Intracomm, call: Callable[..., None], tensors: list[tf.Tensor]
+    ) -> Future[Any]:
+        future = Future[Any]()
+        self._put(_Transfer(hosts, lambda both: call(*both), arrival=future), tensors)
+        return future
 
     def send(self, peer: int, tensors: Named) -> None:
         hosts, channel = self._groups[pair(self._world.rank, peer)]

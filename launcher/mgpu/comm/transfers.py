@@ -21,16 +21,16 @@ class TransferQueue(Protocol):
 
     Every transport keeps NCCL's rules: parts are equal, a send ends only once it is received, and any two
     ranks queue the transfers that they share in the same order.
-    `part` may be this rank's own part of `whole`.
+    `part` may be this rank's own part of `whole`. A collective's future serves only to name it in `finish`.
     """
 
     def connect(self, ranks: Ranks) -> None:
         """All ranks call this together, with ascending `ranks`."""
 
-    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
         """Sums the float32 `whole` over the group, leaving this rank's part of the sum in `part`."""
 
-    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
+    def all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
         """Fills `whole` with each rank's `part`, in order."""
 
     def send(self, peer: int, tensors: Named) -> None: ...

@@ -88,15 +88,13 @@ class World:
         with self.clock.span("communication"):
             self._queue.drain()
 
-    def start_reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Queues `TransferQueue.reduce_scatter`. For a group of one, `part` must be `whole`."""
-        if len(ranks) > 1:
-            self._queue.reduce_scatter(ranks, whole, part)
+    def start_reduce_scatter(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
+        """Queues `TransferQueue.reduce_scatter`, among two ranks or more."""
+        return self._queue.reduce_scatter(ranks, whole, part)
 
-    def start_all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> None:
-        """Queues `TransferQueue.all_gather`. For a group of one, `part` must be `whole`."""
-        if len(ranks) > 1:
-            self._queue.all_gather(ranks, whole, part)
+    def start_all_gather(self, ranks: Ranks, whole: tf.Tensor, part: tf.Tensor) -> Future[Any]:
+        """Queues `TransferQueue.all_gather`, among two ranks or more."""
+        return self._queue.all_gather(ranks, whole, part)
 
     def reduce_scatter(self, ranks: Ranks, whole: tf.Tensor) -> tf.Tensor:
         """This rank's part, along the first axis, of the group's sum."""

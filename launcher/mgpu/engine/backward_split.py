@@ -5,11 +5,13 @@ results need and no earlier pass has run. So any Keras layer can defer its weigh
 forward pass without being written for it, and what it stores in between is known exactly.
 """
 
+import functools
 from dataclasses import dataclass
 
 import tensorflow as tf
 
 from mgpu.compat.keras import stateless_scope
+from mgpu.engine.attention import score_operations
 from mgpu.engine.chain import Chain
 from mgpu.engine.graph_chain import GraphBlock
 from mgpu.engine.layout import RECOMPUTE_SPAN
@@ -33,7 +35,12 @@ class BlockGraph(Subgraphs):
 
     def parts(self, recompute: Recompute) -> list[Part]:
         results = [self.outputs, self.d_inputs, [d for d in self.d_weights if d is not None]]
-        return self.cut([self.inputs, self.d_outputs, []], results, forget_first=recompute == "block")
+        scores = self.scores if recompute == "attention" else ()
+        return self.cut([self.inputs, self.d_outputs, []], results, recompute == "block", forget=scores)
+
+    @functools.cached_property
+    def scores(self) -> set[tf.Operation]:
+        return score_operations(self.inputs, self.outputs)
 
 
 def trace(

@@ -107,3 +107,7 @@ class Chain:
     def storage_dtype(self, weight: keras.Variable) -> tf.DType:
         """Matrices are held in the compute precision. Weights made with autocast=False stay float32."""
         return self.dtype if autocasts(weight) else tf.float32
+
+    def state_dtype(self, weight: keras.Variable) -> tf.DType:
+        """The type of the weight's true value, which the optimizer updates, and of the optimizer's slots."""
+        return tf.float32

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -22,6 +23,7 @@ from mgpu.engine.loss import GUESSES, LossPasses
 from mgpu.engine.passes import BlockPasses, Indices, Passes, States, TotalPasses, Work, total_of, zero
 from mgpu.engine.program import Perform
 from mgpu.engine.recording import on_host
+from mgpu.engine.sharding import Buckets, Shards
 from mgpu.model import NOISE, Block, Fields, Link, Lookup, Loss, Total
 
 
@@ -51,6 +53,7 @@ class Executor:
             store.groups | {layout.vocab_group(rank) for rank in range(layout.ranks)} | layout.pairs()
         )
         links = [link for link in chain.links if plan.stage_of[link.name] == self._stage]
+        self._shards = Shards(world)
         self._passes = {link.name: self._make(link) for link in links}
         self._blocks = [link for link in links if isinstance(link, Block | GraphBlock)]
         self._read = {name for block in self._blocks for name in block.reads if name in chain.fields}
@@ -69,7 +72,7 @@ class Executor:
             return TotalPasses(link)
         if isinstance(link, Loss):
             return LossPasses(link, self._chain, self._store, self._plan, self._world)
-        return BlockPasses(link, self._chain, self._store, self._plan, self._perform)
+        return BlockPasses(link, self._chain, self._store, self._plan, self._perform, self._shards)
 
     def _make_initial_states(self, rows: int) -> States:
         carrying = [block for block in self._blocks if block.carries_state]
@@ -124,7 +127,11 @@ class Executor:
             works.append(Work(fields, indices, loss_scale, states[rows], d_states[rows]))
         expected: set[int] = set()
         left = Counter(dict.fromkeys(self._passes, len(works)))
-        for action, micro, towards in program if loss_scale is not None else schedule.forward_only(program):
+        if loss_scale is None:
+            program = schedule.forward_only(program)
+        if plan.shard == "weights":
+            self._shards.expect(self._needs(program, training=loss_scale is not None))
+        for action, micro, towards in program:
             work = works[micro]
             if action == "receive":
                 on_host(functools.partial(self._receive, micro, towards))
@@ -143,6 +150,14 @@ class Executor:
             transfers.sum_gradients(self._world, bucket)
         transfers.finish(self._world)
         return works, states
+
+    def _needs(self, program: list[schedule.Instruction], training: bool) -> Iterator[Buckets]:
+        """The sharded buckets that each pass will gather, in the order in which the passes run."""
+        blocks = [passes for passes in self._passes.values() if isinstance(passes, BlockPasses)]
+        for action, _, _ in program:
+            for block in blocks if action == "forward" else reversed(blocks):
+                for index in schedule.PASSES.get(action, ()):
+                    yield block.needs(index, training)
 
     def _span(self, name: str, action: str) -> AbstractContextManager[None]:
         return self._world.clock.span("compute", f"{name} {action}")
@@ -175,6 +190,7 @@ class Executor:
                 for bucket in self._local:  # Its sum travels while the remaining blocks compute.
                     if name in bucket.users and not any(left[user] for user in bucket.users):
                         transfers.sum_gradients(self._world, bucket)
+        self._shards.settle()
 
     def _peer(self, towards: int) -> int:
         return self._world.rank + towards * self._plan.layout.stride

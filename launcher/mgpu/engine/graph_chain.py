@@ -23,6 +23,8 @@ class Weight:
     trainable: bool
     dtype: tf.DType
     """In which the passes read it."""
+    state_dtype: tf.DType = tf.float32
+    """The variable's own type. A frozen one needs no wider copy, and has `dtype` here."""
 
     @property
     def layer(self) -> str:
@@ -110,6 +112,9 @@ class GraphChain(Chain):
 
     def storage_dtype(self, weight: Weight) -> tf.DType:
         return weight.dtype
+
+    def state_dtype(self, weight: Weight) -> tf.DType:
+        return weight.state_dtype
 
     def gradient_reads(self, link: Link) -> tuple[str, ...]:
         if isinstance(link, GraphLookup):

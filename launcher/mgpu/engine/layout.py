@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
-from mgpu.recipe.settings import Precision, Recompute, Xla
+from mgpu.recipe.settings import Offload, Precision, Recompute, Shard, Xla
 
 T = TypeVar("T")
 
@@ -76,6 +76,10 @@ class Layout:
         places = [divmod(copy, self.stride) for copy in copies]
         return tuple(sorted((i * self.stages + s) * self.stride + j for s in stages for i, j in places))
 
+    def can_shard(self, stages: tuple[int, ...], is_table: bool) -> bool:
+        """Whether `shard: weights` divides a weight that these stages use. Only `vocab` divides a table."""
+        return self.data > 1 and len(stages) == 1 and not is_table
+
     def rows(self, size: int, shard: int) -> range:
         """The rows that a shard holds of a table of `size`."""
         return range(size * shard // self.vocab, size * (shard + 1) // self.vocab)
@@ -98,6 +102,8 @@ class Plan(BaseModel):
     stage_of: dict[str, int]
     """The stage of each block, in the chain's order."""
     recompute: dict[str, Recompute]
+    shard: Shard = "optimizer"
+    offload: Offload = "none"
     along_time: bool
     """Micro-batches are ranges of time, not sets of rows."""
     loss_chunk: int

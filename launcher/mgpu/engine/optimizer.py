@@ -3,8 +3,10 @@
 What an update computes is up to a rule: a recipe's (`recipe_rule.py`) or a script's (`traced_rule.py`).
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +16,7 @@ from mgpu.comm.world import World
 from mgpu.engine import transfers
 from mgpu.engine.flat_params import Bucket, FlatParams
 from mgpu.engine.layout import Plan
+from mgpu.engine.piece_state import DeviceState, HostState, new_variable
 from mgpu.engine.split import padded
 from mgpu.run.checkpoints import WEIGHTS
 
@@ -31,17 +34,28 @@ class Piece:
     weights: tf.Tensor
     gradients: tf.Tensor | None
     """Frozen weights have none."""
-    state: dict[str, tf.Variable]
-    """The optimizer's slots, and a float32 master copy if the working weights have 16 bits."""
+    state: DeviceState
+    """The optimizer's slots, and a master copy if the working weights are rounded to 16 bits."""
+    dtype: tf.DType
+    """That of the state."""
     fused: bool
     ranges: list[tuple[str, int, slice]]
     """The weights in it, as `Bucket.overlaps` gives them."""
 
     def value(self, kind: str) -> tf.Tensor:
-        """A GPU's tensor keeps the host copy that it first made, so each reading makes a new tensor."""
-        if kind not in self.state and kind != WEIGHTS:
-            return tf.zeros(self.weights.shape)
-        return tf.raw_ops.Identity(input=self.state.get(kind, self.weights))
+        """On the device. It is a new tensor, for the reason that `DeviceState.read` gives."""
+        if kind in self.state.variables:
+            return self.state.read(kind)
+        return tf.raw_ops.Identity(input=self.weights) if kind == WEIGHTS else tf.zeros(self.weights.shape)
+
+    def to_host(self, kind: str) -> np.ndarray:
+        return self.state.to_host(kind) if kind in self.state.variables else self.value(kind).numpy()
+
+    def assign(self, kind: str, values: Any) -> None:
+        if kind in self.state.variables:
+            self.state.assign(kind, values)
+        if kind == WEIGHTS:
+            write(self.weights, tf.cast(tf.convert_to_tensor(values), self.weights.dtype))
 
 
 class Optimizer:
@@ -54,6 +68,7 @@ class Optimizer:
         self._world, self._plan, self._store, self._slots = world, plan, store, slots
         self.everyone = tuple(range(world.size))
         world.connect([self.everyone])
+        self._shared = functools.cache(lambda kind, dtype: new_variable(0, dtype))
         self._pieces = {bucket: list(self._cut(bucket)) for bucket in store.buckets}
         self.pieces = [piece for bucket in store.trained for piece in self._pieces[bucket]]
 
@@ -67,16 +82,22 @@ class Optimizer:
 
     def _pieces_of(self, bucket: Bucket, start: int, size: int, slots: Sequence[str]) -> Iterator[Piece]:
         kinds = [*slots] if bucket.trained else []
-        if bucket.weights.dtype != tf.float32:
+        if bucket.weights.dtype != bucket.state_dtype:
             kinds.insert(0, WEIGHTS)
         xla, most = self._plan.xla, self._plan.piece
         for first in range(start, start + size, most):
             count = min(most, start + size - first)
-            state = {kind: tf.Variable(tf.zeros([count]), trainable=False, shape=[None]) for kind in kinds}
-            gradients = view(bucket.gradients, first, count) if bucket.trained else None
+            state, offset = self._state(kinds, count, bucket.state_dtype), first - bucket.first
+            weights = view(bucket.own_weights, offset, count)
+            gradients = view(bucket.own_gradients, offset, count) if bucket.trained else None
             fused = xla == "blocks" or (xla == "kernels" and count >= _WORTH_COMPILING)
             ranges = list(bucket.overlaps(first, count))
-            yield Piece(first, view(bucket.weights, first, count), gradients, state, fused, ranges)
+            yield Piece(first, weights, gradients, state, bucket.state_dtype, fused, ranges)
+
+    def _state(self, kinds: list[str], count: int, dtype: tf.DType) -> DeviceState:
+        if self._plan.offload == "optimizer" and kinds:
+            return HostState({kind: self._shared(kind, dtype) for kind in kinds}, count)
+        return DeviceState({kind: new_variable(count, dtype) for kind in kinds})
 
     def load(self, kind: str, read: Reader) -> None:
         """All ranks call this together."""
@@ -85,10 +106,7 @@ class Optimizer:
                 values = np.zeros(len(piece.weights), np.float32)
                 for name, start, place in piece.ranges:
                     read(name, start, values[place])
-                if kind in piece.state:
-                    piece.state[kind].assign(values)
-                if kind == WEIGHTS:
-                    write(piece.weights, tf.cast(tf.constant(values), piece.weights.dtype))
+                piece.assign(kind, values)
             if kind == WEIGHTS:
                 transfers.share_weights(self._world, bucket)
         self._world.finish()
@@ -97,7 +115,7 @@ class Optimizer:
         """This rank's ranges of each weight, by name and first element."""
         for pieces in self._pieces.values():
             for piece in pieces:
-                values = piece.value(kind).numpy()
+                values = piece.to_host(kind)
                 for name, start, place in piece.ranges:
                     yield name, start, values[place]
 

@@ -6,7 +6,7 @@ is worked out beforehand, in `prepare`, and they touch tensors only through `Fas
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -18,10 +18,11 @@ from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
-from mgpu.engine.flat_params import FlatParams, as_stored
+from mgpu.engine.flat_params import Bucket, FlatParams, as_bucket, as_stored
 from mgpu.engine.layout import Plan
 from mgpu.engine.program import Perform, Program
-from mgpu.engine.subgraphs import Part, Tensors
+from mgpu.engine.sharding import Buckets, Shards
+from mgpu.engine.subgraphs import Part, Subgraphs, Tensors
 from mgpu.layers.tracing import Options, bound, tracing
 from mgpu.model import Block, Fields, Total
 
@@ -120,16 +121,30 @@ class TotalPasses:
 class BlockPasses:
     """The three parts of an ordinary block's traced graph."""
 
-    def __init__(self, block: Block, chain: Chain, store: FlatParams, plan: Plan, perform: Perform) -> None:
-        self._block, self._chain, self._store = block, chain, store
+    def __init__(
+        self, block: Block, chain: Chain, store: FlatParams, plan: Plan, perform: Perform, shards: Shards
+    ) -> None:
+        self._block, self._chain, self._store, self._shards = block, chain, store, shards
         self._fuse, self._whole = plan.xla == "kernels", plan.xla == "blocks"
         recompute = plan.recompute[block.name]
         self._trace = trace(chain, block, recompute, self._fuse, plan.along_time, self._whole)
         parts = self._trace.parts(recompute)
+        self._inputs = {w.path: x for w, x in zip(block.weights, self._trace.weights, strict=True)}
+        self._resident = [weight for weight in block.weights if not store.sharded([weight])]
+        self._sharded = [weight for weight in block.weights if store.sharded([weight])]
+        self._gathered = [self._sharded_weights_in(part) for part in parts]
+        self._needs = [store.sharded(weights) for weights in self._gathered]
+        pairs = zip(block.weights, self._trace.d_weights, strict=True)
+        self._d_weights = {weight.path: d.name for weight, d in pairs if d is not None}
+        self._scattered = store.sharded([w for w in self._sharded if w.path in self._d_weights])
+        graph = Subgraphs(self._trace.graph, [self._inputs[weight.path] for weight in self._resident])
         self._programs = [
-            Program(self._trace, part, self._weights, perform, self._whole, last)
-            for part, last in zip(
-                parts, [None, None, functools.partial(self._accumulating, parts[2])], strict=True
+            Program(graph, self._fed(part, gathered), self._weights, perform, self._whole, last)
+            for part, gathered, last in zip(
+                parts,
+                self._gathered,
+                [None, None, functools.partial(self._accumulating, parts[2])],
+                strict=True,
             )
         ]
         self._feeds = [_names(part.feeds) for part in parts]
@@ -137,48 +152,79 @@ class BlockPasses:
         self._zeros_like = FastCall(lambda *states: [tf.raw_ops.ZerosLike(x=x) for x in states])
 
     def _weights(self) -> Tensors:
-        return [self._store.value(weight) for weight in self._block.weights]
+        return [self._store.value(weight) for weight in self._resident]
 
-    def _accumulating(self, part: Part, run: Callable[..., Tensors]) -> Callable[..., tf.Tensor]:
-        """Adds the gradients that `run` gives to the store."""
-        pairs = zip(self._block.weights, self._trace.d_weights, strict=True)
-        names = {weight.path: d.name for weight, d in pairs if d is not None}
-        trained = [weight for weight in self._block.weights if weight.path in names]
+    def _sharded_weights_in(self, part: Part) -> list[Any]:
+        operations = self._trace.operations(part) if self._sharded else []
+        read = {x.name for op in operations for x in op.inputs}.union(_names(part.fetches))
+        return [weight for weight in self._sharded if self._inputs[weight.path].name in read]
+
+    def _fed(self, part: Part, gathered: list[Any]) -> Part:
+        """A gathered weight has no lasting place, so it is an argument."""
+        return replace(part, feeds=[*(self._inputs[weight.path] for weight in gathered), *part.feeds])
+
+    def needs(self, index: int, training: bool) -> Buckets:
+        """The sharded buckets that the forward (0), backward (1) or weights (2) pass gathers."""
+        return self._store.sharded(self._sharded) if self._infers(training) else self._needs[index]
+
+    def _infers(self, training: bool) -> bool:
+        """A script's chain has been traced for the one thing that it does."""
+        return not training and isinstance(self._block, Block)
+
+    def _accumulating(self, part: Part, run: Callable[..., Tensors]) -> Callable[..., Tensors]:
+        """Adds the gradients that `run` gives to the store. It returns those of sharded buckets instead."""
+        names = self._d_weights
+        trained = [weight for weight in self._resident if weight.path in names]
         # Each addition is an operation of its own, which costs a GPU's host more than joining its parts.
         groups = self._store.neighbours(trained) if self._whole else [[weight] for weight in trained]
 
         def differentiate(*inputs: tf.Tensor) -> Tensors:
             found = dict(zip(_names(part.fetches), run(*inputs), strict=True))
-            gradients = [[tf.ensure_shape(found[names[w.path]], w.shape) for w in group] for group in groups]
-            return [as_stored(parts) if self._whole else parts[0] for parts in gradients]
+            weights = (weight for weight in self._block.weights if weight.path in names)
+            by_path = {w.path: tf.ensure_shape(found[names[w.path]], w.shape) for w in weights}
+            gradients = [[by_path[weight.path] for weight in group] for group in groups]
+            return [
+                *(as_stored(parts) if self._whole else parts[0] for parts in gradients),
+                *(as_bucket(bucket, by_path) for bucket in self._scattered),
+            ]
 
         program = compiled_if(self._whole, differentiate)
 
-        def accumulate(*inputs: tf.Tensor) -> tf.Tensor:
+        def accumulate(*inputs: tf.Tensor) -> Tensors:
             done = gradients = program(*inputs)
-            for group, gradient in zip(groups, gradients, strict=True):
+            for group, gradient in zip(groups, gradients, strict=False):
                 with tf.control_dependencies(done):
                     done = [add(self._store.gradients(group), gradient)]
-            return after(done)
+            return [after(done), *gradients[len(groups) :]]
 
         return accumulate
 
     @functools.cached_property
     def _infer(self) -> FastCall:
-        layer = self._block.layer
+        layer, count = self._block.layer, len(self._sharded)
 
         def infer(*inputs: tf.Tensor) -> Tensors:
             options = Options(training=False, fuse=self._fuse, whole=self._whole)
-            with tracing(options), bound(layer.weights, self._weights()):
-                return tf.nest.flatten(layer(*inputs, training=False))
+            values = [*self._weights(), *inputs[:count]]
+            with tracing(options), bound([*self._resident, *self._sharded], values):
+                return tf.nest.flatten(layer(*inputs[count:], training=False))
 
-        return FastCall(compiled_if(self._whole, infer), self._chain.input_specs(self._block))
+        gathered = [tf.TensorSpec.from_tensor(self._inputs[weight.path]) for weight in self._sharded]
+        return FastCall(compiled_if(self._whole, infer), [*gathered, *self._chain.input_specs(self._block)])
+
+    def _gather(self, buckets: tuple[Bucket, ...], weights: list[Any]) -> Tensors:
+        found = self._shards.gather(buckets)
+        return [found[weight.path] for weight in weights]
+
+    def _call(self, index: int, known: Named) -> Tensors:
+        if not self._fetches[index]:
+            return []
+        gathered = self._gather(self._needs[index], self._gathered[index])
+        return self._programs[index](*gathered, *(known[name] for name in self._feeds[index]))
 
     def _run(self, index: int, known: Named, wanted: Tensors) -> Tensors:
         """Runs a pass on `known`, leaving in it only what the later passes need."""
-        if fetches := self._fetches[index]:
-            results = self._programs[index](*(known[name] for name in self._feeds[index]))
-            known.update(zip(fetches, results, strict=False))
+        known.update(zip(self._fetches[index], self._call(index, known), strict=True))
         results = [known[name] for name in _names(wanted)]
         for name in set(known).difference(*self._feeds[index + 1 :]):
             del known[name]
@@ -191,8 +237,8 @@ class BlockPasses:
         block = self._block
         inputs = [work.values[name] if name in work.values else work.fields[name] for name in block.reads]
         inputs += work.states.get(block.name, [])
-        if work.loss_scale is None and isinstance(block, Block):
-            outputs = self._infer(*inputs)
+        if self._infers(training=work.loss_scale is not None):
+            outputs = self._infer(*self._gather(self.needs(0, training=False), self._sharded), *inputs)
         else:
             work.saved[block.name] = dict(zip(_names(self._trace.inputs), inputs, strict=True))
             outputs = self._run(0, work.saved[block.name], self._trace.outputs)
@@ -215,7 +261,9 @@ class BlockPasses:
         work.d_states[block.name] = d_inputs[len(sources) :]
 
     def weights(self, work: Work) -> None:
-        self._run(2, work.saved.pop(self._block.name), [])
+        self._shards.settle()
+        gradients = self._call(2, work.saved.pop(self._block.name))[1:]
+        self._shards.scatter(self._scattered, gradients)
 
 
 def _names(tensors: Tensors) -> list[str]:

@@ -110,8 +110,10 @@ class RecipeRule:
         outcome, factors = self._factors(transfers.all_gather(self._world, self._optimizer.everyone, totals))
 
         def step(piece: Piece) -> None:
-            update = self._updater(tuple(piece.state), piece.fused)
-            update(piece.weights, piece.gradients, factors, *piece.state.values())
+            variables = piece.state.variables
+            update = self._updater(tuple(variables), piece.fused)
+            with piece.state.on_device(reads=variables, writes=variables):
+                update(piece.weights, piece.gradients, factors, *variables.values())
 
         self._optimizer.update(step)
         return outcome

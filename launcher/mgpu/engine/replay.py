@@ -106,7 +106,7 @@ class _Program:
             else:
                 with turn(f"{name} {number}") if turn else nullcontext(), clock.span("compute", name):
                     results = part.function(*inputs)
-            known.update(zip(part.outputs, results or (), strict=False))
+            known.update(zip(part.outputs, results if part.outputs else (), strict=False))
             del inputs, results
             for symbol in spent:
                 known.pop(symbol, None)

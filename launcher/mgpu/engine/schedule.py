@@ -35,6 +35,9 @@ class TimedPass(NamedTuple):
     micro: int
 
 
+PASSES = {"forward": [0], "backward": [1], "weights": [2], "backward+weights": [1, 2]}
+"""The numbers of the passes that an action runs for each link."""
+
 _DIRECTION = {"forward": 1, "backward": -1}
 
 

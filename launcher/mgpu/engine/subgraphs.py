@@ -1,7 +1,7 @@
 """Running parts of a traced graph as functions of their own."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -68,12 +68,18 @@ class Subgraphs:
         return self.graph.as_graph_def().library
 
     def cut(
-        self, arrivals: list[Tensors], results: list[Tensors], forget_first: bool = False, once: bool = False
+        self,
+        arrivals: list[Tensors],
+        results: list[Tensors],
+        forget_first: bool = False,
+        once: bool = False,
+        forget: Collection[tf.Operation] = (),
     ) -> list[Part]:
         """Parts that run one after another. Each may use its `arrivals`, and gives its `results`.
 
         What depends only on weights, constants and shapes is cheaper to redo than to store, unless everything
-        must run `once`. With `forget_first`, the first part stores nothing at all.
+        must run `once`. With `forget_first`, the first part stores nothing at all. Nor does it store what
+        the operations in `forget` give.
         """
         given = {x.op for tensors in arrivals for x in tensors}
         needed = ancestors([x for tensors in results for x in tensors], given)
@@ -97,7 +103,7 @@ class Subgraphs:
                 _unique(x for x in [*(x for op in ops for x in op.inputs), *tensors] if x.op in done)
             )
             earlier.append(frozenset(other for op in ops for other in op.control_inputs if other in done))
-            stages.append(set() if forgotten else ops & varying)
+            stages.append(set() if forgotten else (ops & varying).difference(() if index else forget))
             done |= stages[-1]
         fed = {x.name: x for tensors in feeds for x in tensors}.values()
         makers = {op: index for index, ops in enumerate(stages) for op in ops}

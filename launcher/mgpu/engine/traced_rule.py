@@ -20,6 +20,7 @@ from mgpu.engine.layout import Plan
 from mgpu.engine.optimizer import Optimizer, Piece
 from mgpu.engine.program import Program, Task
 from mgpu.engine.subgraphs import Part, SerializedGraph, Subgraphs, Tensors
+from mgpu.layers.tracing import wide
 from mgpu.run.checkpoints import WEIGHTS
 
 GRADIENT = "gradient"
@@ -83,14 +84,16 @@ def _inlined(graph: SerializedGraph) -> Callable[..., Tensors]:
     return functools.partial(subgraphs.run, part, subgraphs.operations(part))
 
 
-def _on_piece(function: WeightFunction, kinds: tuple[str, ...], fused: bool) -> FastCall:
+def _on_piece(function: WeightFunction, kinds: tuple[str, ...], dtype: tf.DType, fused: bool) -> FastCall:
     """Takes a count of elements, a piece's weights, gradients and state, and the function's arguments."""
     inline = _inlined(function.graph)
 
     def compute(count: tf.Tensor, weights: tf.Tensor, gradients: tf.Tensor, *rest: Any) -> Tensors:
         state = dict(zip(kinds, rest, strict=False))
         stored = {WEIGHTS: weights, GRADIENT: gradients} | state
-        outputs = inline(*(stored[kind][:count] for kind in function.state), *rest[len(kinds) :])
+        outputs = inline(
+            *(tf.cast(stored[kind][:count], dtype) for kind in function.state), *rest[len(kinds) :]
+        )
         if not function.writes:
             return outputs
         padded = [tf.pad(tf.broadcast_to(x, [count]), [[0, tf.size(weights) - count]]) for x in outputs]
@@ -122,22 +125,31 @@ class TracedRule:
         self._densify = functools.cache(lambda *types: FastCall(_densified))
 
     def _call(self, function: WeightFunction, piece: Piece, arguments: Tensors) -> Tensors:
-        key = function.graph.definition, *function.state, None, *function.writes, *piece.state, piece.fused
-        if (call := self._calls.get(key := (*key, piece.weights.dtype))) is None:
-            call = self._calls[key] = _on_piece(function, tuple(piece.state), piece.fused)
+        variables = piece.state.variables
+        form = tuple(variables), piece.dtype, piece.fused
+        key = (
+            function.graph.definition,
+            tuple(function.state),
+            tuple(function.writes),
+            piece.weights.dtype,
+            form,
+        )
+        if (call := self._calls.get(key)) is None:
+            call = self._calls[key] = _on_piece(function, *form)
         count, dense = np.array(len(_elements(piece)), np.int32), []
         for values, indices in zip(*[iter(arguments[: 2 * function.scattered])] * 2, strict=True):
             place = np.array(_rows(piece, math.prod(self._shapes[function.weight][1:])), np.int32)
-            densify = self._densify(values.shape.rank, indices.shape.rank, indices.dtype)
+            densify = self._densify(values.shape.rank, values.dtype, indices.shape.rank, indices.dtype)
             dense += densify(values, indices, place, count)
         others = arguments[2 * function.scattered :]
-        return call(count, piece.weights, piece.gradients, *piece.state.values(), *dense, *others)
+        with piece.state.on_device(function.state, function.writes):
+            return call(count, piece.weights, piece.gradients, *variables.values(), *dense, *others)
 
     def _gathered(self, weight: str, kind: str) -> tf.Tensor:
         """All ranks call this together."""
         pieces, size = self.pieces[weight], math.prod(self._shapes[weight])
         padded: list[tf.Tensor] = [p.gradients if kind == GRADIENT else p.value(kind) for p in pieces]
-        parts = [x[: len(_elements(piece))] for x, piece in zip(padded, pieces, strict=True)]
+        parts = [wide(x[: len(_elements(piece))]) for x, piece in zip(padded, pieces, strict=True)]
         if not pieces:
             return self._world.all_reduce(self.optimizer.everyone, tf.zeros([size]))
         around = [[_elements(pieces[0]).start, size - _elements(pieces[-1]).stop]]
@@ -151,7 +163,7 @@ class TracedRule:
             return []
         if (call := self._calls.get(function.graph.definition)) is None:
             call = self._calls[function.graph.definition] = FastCall(_inlined(function.graph))
-        return call(*state, *arguments)
+        return call(*(tf.cast(x, pieces[0].dtype) for x in state), *arguments)
 
     def _parts(self, function: WeightFunction, arguments: Tensors) -> list[np.ndarray]:
         """What this rank adds to a reduction."""
@@ -161,7 +173,10 @@ class TracedRule:
         if not function.picks_rows:
             return [self._call(function, piece, arguments)[0].numpy() for piece in pieces]
         indices, shape = np.asarray(arguments[-1]), self._shapes[function.weight]
-        picked, width = np.zeros((*indices.shape, *shape[1:]), np.float32), math.prod(shape[1:])
+        if not pieces:
+            return []
+        width = math.prod(shape[1:])
+        picked = np.zeros((*indices.shape, *shape[1:]), pieces[0].dtype.as_numpy_dtype)
         for piece in pieces:
             (flat,) = self._call(function, piece, arguments[:-1])
             first, rows, offset = _rows(piece, width)
@@ -169,7 +184,7 @@ class TracedRule:
             table = tf.reshape(whole_rows, [rows, *shape[1:]])
             own = (indices >= first) & (indices < first + rows)
             picked[own] += tf.gather(table, indices[own] - first).numpy()
-        return [picked] if pieces else []
+        return [picked]
 
     def _perform(self, tasks: list[Task]) -> list[list[Any]]:
         functions = {i: self._update.reductions[t.number] for i, t in enumerate(tasks) if t.kind == OF_WEIGHT}
@@ -206,12 +221,8 @@ class TracedRule:
         for piece in self.pieces[weight]:
             elements = _elements(piece)
             own = flat[elements.start - start : elements.stop - start]
-            own = tf.pad(own, [[0, len(piece.weights) - len(elements)]])
-            if kind in piece.state:
-                piece.state[kind].assign(own)
-            if kind == WEIGHTS:
-                write(piece.weights, tf.cast(own, piece.weights.dtype))
+            piece.assign(kind, tf.pad(own, [[0, len(piece.weights) - len(elements)]]))
 
     def dump(self, weight: str, kind: str) -> list[tuple[int, np.ndarray]]:
         """This rank's ranges of a weight's state, by their first element."""
-        return [(_elements(p).start, p.value(kind).numpy()[: len(_elements(p))]) for p in self.pieces[weight]]
+        return [(_elements(p).start, p.to_host(kind)[: len(_elements(p))]) for p in self.pieces[weight]]

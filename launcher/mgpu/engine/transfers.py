@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
 from fractions import Fraction
+from typing import Any
 
 import tensorflow as tf
 
@@ -42,18 +44,32 @@ def all_gather(world: World, ranks: Ranks, part: tf.Tensor) -> tf.Tensor:
     return whole
 
 
-def _now(world: World, collective: Callable[..., None], ranks: Ranks, *tensors: tf.Tensor) -> None:
+def _now(world: World, collective: Callable[..., object], ranks: Ranks, *tensors: tf.Tensor) -> None:
     collective(ranks, *tensors)
     world.finish()
 
 
+class Overlapped:
+    """A transfer that runs beside the device's work, from now until `finish`."""
+
+    def __init__(self, world: World, start: Callable[..., Future[Any]], *tensors: tf.Tensor) -> None:
+        self._world, self._start = world, start
+        on_host(self._queue, *tensors)
+
+    def _queue(self, *tensors: tf.Tensor) -> None:
+        self._future = self._start(*tensors)
+
+    def finish(self) -> None:
+        on_host(lambda: self._world.finish(self._future))
+
+
 def sum_gradients(world: World, bucket: Bucket) -> None:
-    if len(bucket.holders) > 1:
+    if bucket.replicated:
         on_host(lambda: world.start_reduce_scatter(bucket.holders, bucket.gradients, bucket.own_gradients))
 
 
 def share_weights(world: World, bucket: Bucket) -> None:
-    if len(bucket.holders) > 1:
+    if bucket.replicated:
         on_host(lambda: world.start_all_gather(bucket.holders, bucket.weights, bucket.own_weights))
 
 

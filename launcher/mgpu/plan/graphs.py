@@ -68,6 +68,7 @@ class Reader:
             alive += [*part.feeds, *part.fetches]
             later = {x.name for other in parts[index + 1 :] for x in other.feeds}
             roots = {_root(x).name: _root(x) for x in alive if x.name in later}
+            read = [*part.fetches, *(x for op in operations for x in op.inputs)]
             work = self._work(operations, 1)
             work[WORK.index("calls")] += self.polynomial(1)
             profiles.append(
@@ -78,6 +79,7 @@ class Reader:
                     ).tolist(),
                     pinned=sorted(named[name] for name in roots if name in named),
                     work=work.tolist(),
+                    reads_weights=any(x.name in weights for x in read),
                 )
             )
         return profiles

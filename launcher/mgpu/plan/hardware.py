@@ -2,13 +2,14 @@
 
 import functools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ValidationError
 
 from mgpu.errors import InputError, near_miss
+from mgpu.limits import total_memory
 from mgpu.plan.gpu_memory import GpuMemory, cuda_reserve
 from mgpu.plan.problem import Problem
 from mgpu.plan.profile import Rates
@@ -24,6 +25,7 @@ _ATTAINED = 0.6
 _LAUNCH_SECONDS = 2e-6
 _STEP_SECONDS, _CALL_SECONDS, _TRANSFER_SECONDS = 6e-4, 1.5e-5, 1.5e-4
 _OPERATIONS_PER_LAUNCH = 10
+_OFFLOADABLE = 1 / 3
 
 
 class Instance(Settings):
@@ -36,6 +38,8 @@ class Instance(Settings):
     memory: Size
     usable: Size | None = None
     """What TensorFlow can allocate, where that is known."""
+    host_memory: Size | None = None
+    """That of the whole machine. Without it, the planner offloads nothing."""
     tflops: tuple[Positive, Positive | None, Positive | None]
     memory_gbps: Positive
     link_gbps: Positive
@@ -78,6 +82,14 @@ class Hardware:
     float16: bool = False
     """Whether the devices are faster in float16 than in float32."""
     gpu_memory: GpuMemory | None = None
+    host_memory: int = field(default_factory=total_memory)
+    """That of each host. Other hosts are taken to have as much as this one."""
+
+    @property
+    def offloadable(self) -> float:
+        """The bytes of its host's memory that a device may offload to. The rest is for the processes
+        themselves, for checkpoints on their way to the disk, and for a script's own copy."""
+        return _OFFLOADABLE * self.host_memory / max(self.hosts, default=self.count)
 
     @property
     def cores_a_rank(self) -> int:
@@ -88,7 +100,7 @@ class Hardware:
         rates = self.gpu.rates(workload["precision"]) if self.gpu else timed
         assert rates is not None
         cores = None if self.gpu else len(self.cores)
-        workload.update(hosts=self.hosts, network_gbps=self.network_gbps)
+        workload.update(hosts=self.hosts, network_gbps=self.network_gbps, host_memory=self.offloadable)
         return Problem(rates=rates, devices=self.count, memory=self.memory, cores=cores, **workload)
 
     def with_gpu_memory(self, gpu_memory: GpuMemory) -> Self:
@@ -131,7 +143,9 @@ def find_instance(name: str) -> Instance:
 def of_instance(instance: Instance) -> Hardware:
     free = instance.usable + cuda_reserve(instance.capability) if instance.usable else instance.memory
     _, float16, bfloat16 = (peak is not None for peak in instance.tflops)
-    hardware = Hardware(instance.gpus, free, bfloat16, instance, float16=float16)
+    hardware = Hardware(
+        instance.gpus, free, bfloat16, instance, float16=float16, host_memory=instance.host_memory or 0
+    )
     return hardware.with_gpu_memory(GpuMemory.of(free, instance.capability))
 
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 
 from mgpu.engine.layout import Layout
 from mgpu.errors import InputError
-from mgpu.plan.problem import Problem
-from mgpu.recipe.settings import Parallel
+from mgpu.plan.problem import Problem, Storage
+from mgpu.recipe.settings import Offload, Parallel, Shard
 
 AXES = ("data", "stages", "vocab")
 
@@ -70,6 +70,19 @@ def orders(problem: Problem, layout: Layout) -> list[Layout]:
     """A host holds either whole stages, and sums their gradients inside, or whole pipelines."""
     differs = problem.hosts and layout.stages > 1 and layout.vocab < layout.data
     return [layout, replace(layout, by_pipeline=True)] if differs else [layout]
+
+
+def storages(problem: Problem, layout: Layout) -> list[Storage]:
+    """Those that agree with the pins, the fastest first."""
+    pins, buckets = problem.pins, problem.profile.buckets
+    shards: list[Shard] = ["optimizer", "weights"] if layout.data > 1 else ["optimizer"]
+    has_state = any(bucket.master or (bucket.trained and problem.slots) for bucket in buckets)
+    offloads: list[Offload] = ["none", "optimizer"] if has_state else ["none"]
+    return [
+        Storage(shard, offload)
+        for offload in ([pins.offload] if pins.offload else offloads)
+        for shard in ([pins.shard] if pins.shard else shards)
+    ]
 
 
 def with_microbatches(problem: Problem, layout: Layout) -> Iterator[tuple[Layout, bool]]:

@@ -1,5 +1,7 @@
 """A stage's peak memory on the worst batch, by following its program."""
 
+import bisect
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from mgpu.engine.layout import SHORT_TILE
 from mgpu.engine.schedule import Instruction
 from mgpu.engine.split import ceil_div
 from mgpu.plan.problem import Choice
-from mgpu.plan.profile import LinkProfile, gradient_name, monomials
+from mgpu.plan.profile import BucketProfile, LinkProfile, gradient_name, monomials
 from mgpu.units import MIB
 
 _HOLES = 0.08
@@ -60,17 +62,37 @@ def _with_rounding(short_lived: float, lasting: float) -> float:
     return 1.11 * short_lived + math.sqrt(short_lived * MIB) + 0.015 * lasting + MIB / 2
 
 
-def state(choice: Choice, stage: int) -> tuple[int, int, int]:
+def optimizer_bytes(choice: Choice, bucket: BucketProfile) -> int:
+    """For each of the bucket's weights."""
+    return 4 * bucket.master + bucket.slot_itemsize * choice.problem.slots * bucket.trained
+
+
+@functools.lru_cache(4096)
+def _kept(choice: Choice, stage: int) -> tuple[int, int, int]:
+    """The bytes of a rank's weights, gradients and optimizer, wherever they lie."""
     weights = gradients = optimizer = 0.0
-    for bucket, elements, holders in choice.buckets(stage):
+    for bucket, elements, holders, sharded in choice.buckets(stage):
         elements += bucket.padding + ALIGNMENT * holders
-        weights += elements * bucket.itemsize
-        if bucket.trained:
-            gradients += elements * 4
-            optimizer += elements / holders * 4 * choice.problem.slots
-        if bucket.master:
-            optimizer += elements / holders * 4
+        own = elements / holders
+        weights += (own if sharded else elements) * bucket.itemsize
+        gradients += (own if sharded else elements) * 4 * bucket.trained
+        optimizer += own * optimizer_bytes(choice, bucket)
     return int(weights), int(gradients), int(optimizer)
+
+
+def state(choice: Choice, stage: int) -> tuple[int, int, int]:
+    """Those that lie on the device. An offloaded optimizer has one piece there."""
+    weights, gradients, optimizer = _kept(choice.placement, stage)
+    if choice.storage.offload == "optimizer":
+        optimizer = min(optimizer, 4 * (1 + choice.problem.slots) * choice.problem.piece)
+    return weights, gradients, optimizer
+
+
+def offloaded(choice: Choice) -> int:
+    """The most bytes that a rank keeps in its host's memory."""
+    if choice.storage.offload == "none":
+        return 0
+    return max(_kept(choice.placement, stage)[2] for stage in range(choice.layout.stages))
 
 
 def worst_shape(choice: Choice) -> np.ndarray:
@@ -104,6 +126,35 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
     return [max(itemsize * vectors + 4 * earlier + chunk, 8 * (vectors + tokens * width / 8)), 0, 0]
 
 
+class _Gathering:
+    """The whole weights and gradients of sharded buckets that a stage has, as `engine.sharding` moves them."""
+
+    def __init__(self, choice: Choice, stage: int) -> None:
+        self._weights, self._gradients = dict[int, float](), dict[int, float]()
+        for index in choice.spans[stage] if choice.storage.shard == "weights" else ():
+            if buckets := [*filter(choice.is_sharded, choice.problem.profile.used[index])]:
+                sizes = [x.elements + x.padding + ALIGNMENT * choice.layout.data for x in buckets]
+                self._weights[index] = sum(n * x.itemsize for n, x in zip(sizes, buckets, strict=True))
+                whole = sum(4 * n for n, x in zip(sizes, buckets, strict=True) if x.trained)
+                self._gradients[index] = whole * (1 + 1 / choice.layout.data)
+        self._order = [*self._weights]
+
+    def extra(self, index: int, number: int, reads_weights: bool, joined: bool) -> float:
+        """During a pass: its own weights and the next block's, and its own gradients or the last block's."""
+        if not self._order:
+            return 0
+        before = self._order[: bisect.bisect_left(self._order, index)]
+        later = self._order[bisect.bisect_right(self._order, index) :]
+        # After the stage's last block comes either end of it, for another micro-batch or the way back.
+        following = (before[-1:] if number else later[:1]) or {self._order[0], self._order[-1]} - {index}
+        total = max((self._weights[other] for other in following), default=0)
+        if index in self._weights and (reads_weights or not following):
+            total += self._weights[index]
+        if number == 2 and index in self._weights:
+            return total + self._gradients[index]
+        return total + (self._gradients[later[0]] if later and number and joined else 0)
+
+
 class _Walk:
     """Follows one micro-batch through a stage, as the executor does."""
 
@@ -114,6 +165,7 @@ class _Walk:
         self._flowing: set[str] = set()
         self._pinned: dict[int, list[str]] = {}
         self._held: dict[int, float] = {}
+        self._gathering = _Gathering(choice, stage)
 
     def size(self, names: set[str]) -> float:
         return sum(self._sizes[name] for name in names)
@@ -121,9 +173,11 @@ class _Walk:
     def _now(self) -> float:
         return sum(self._held.values()) + self.size(self._flowing.union(*self._pinned.values()))
 
-    def _pass(self, index: int, number: int) -> float:
+    def _pass(self, index: int, number: int, joined: bool = False) -> float:
+        """A backward pass may be `joined` with the pass for the weights."""
         choice, link = self._choice, self._choice.problem.profile.links[index]
-        before = self._now()
+        reads_weights = link.kind == "block" and choice.passes(index)[number].reads_weights
+        before = self._now() + self._gathering.extra(index, number, reads_weights, joined)
         if link.kind != "block":
             kept = (link.gradient_writes, link.gradient_reads, [])[number]
             self._pinned[index] = [*map(gradient_name, kept)]
@@ -131,21 +185,23 @@ class _Walk:
         profile = choice.passes(index)[number]
         extra = (profile.peaks @ self._shape).max()
         if number == 2:
-            extra += self._accumulation(link)
+            extra += self._accumulation(index)
         self._held[index], self._pinned[index] = self._shape @ profile.held, profile.pinned
         return before + extra
 
-    def _accumulation(self, link: LinkProfile) -> float:
+    def _accumulation(self, index: int) -> float:
         """What a block needs, besides its weights' gradients, to add them to the store."""
         problem = self._choice.problem
-        buckets = [
-            bucket for bucket in problem.profile.buckets if bucket.trained and link.name in bucket.users
-        ]
-        sizes = [math.prod(shape) for bucket in buckets for shape in bucket.weights.values()]
-        if problem.xla != "blocks":  # One gradient at a time is widened or padded.
-            return (8 - problem.itemsize) * max(sizes, default=0)
-        # All are joined in float32, and the largest one's product needs scratch memory of about its own size.
-        return 4 * sum(sizes) + problem.itemsize * max(sizes, default=0)
+        trained = [bucket for bucket in problem.profile.used[index] if bucket.trained]
+        sharded = [*filter(self._choice.is_sharded, trained)]
+        resident = [bucket for bucket in trained if bucket not in sharded]
+        if problem.xla == "blocks":
+            # All are joined in float32, and the largest one's product needs about its size in scratch memory.
+            largest = max((bucket.largest for bucket in trained), default=0)
+            return 4 * sum(bucket.elements for bucket in resident) + problem.itemsize * largest
+        # One gradient at a time is widened or padded, but all of a sharded bucket's are widened at once.
+        widened = 4 * sum(bucket.elements for bucket in sharded if bucket.itemsize < 4)
+        return widened + (8 - problem.itemsize) * max((bucket.largest for bucket in resident), default=0)
 
     def forward(self) -> Effect:
         peak = 0.0
@@ -163,7 +219,7 @@ class _Walk:
                     self._flowing = set(
                         map(gradient_name, self._choice.returning(index + 1 if number == 1 else index))
                     )
-                peak = max(peak, self._pass(index, number))
+                peak = max(peak, self._pass(index, number, joined=2 in numbers))
         self._flowing = set()
         return Effect(peak, self._now())
 
@@ -184,10 +240,9 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMem
     peak += split.size(choice.crossing(span.start)) + split.size(choice.crossing(span.stop))  # In transit.
 
     buckets = list(choice.buckets(stage))
-    piece = min(
-        choice.problem.piece, max((elements for bucket, elements, _ in buckets if bucket.trained), default=0)
-    )
-    drawing = 4 * _DRAW_COPIES * max((bucket.drawn for bucket, _, _ in buckets), default=0)
+    trained = [x.elements / (x.holders if x.sharded else 1) for x in buckets if x.bucket.trained]
+    piece = min(choice.problem.piece, max(trained, default=0))
+    drawing = 4 * _DRAW_COPIES * max((x.bucket.drawn for x in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))
     return StageMemory(*lasting, int(stored), int(peak - stored))

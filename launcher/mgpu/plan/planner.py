@@ -11,7 +11,7 @@ from mgpu.plan import cache
 from mgpu.plan.communicators import most_communicators, ranked_within
 from mgpu.plan.hardware import Hardware, instances, of_instance
 from mgpu.plan.layouts import AXES
-from mgpu.plan.problem import Problem
+from mgpu.plan.problem import Problem, Storage
 from mgpu.plan.report import Report, describe
 from mgpu.plan.search import Estimate
 from mgpu.recipe.settings import Parallel
@@ -30,6 +30,16 @@ class Workload(Protocol):
 
     def economies(self, problem: Problem, hardware: Hardware, fits: Callable[[Problem], object]) -> list[str]:
         """Changes to the model or its data with which a plan `fits`."""
+
+
+def _on_more_devices(problem: Problem, count: int) -> Problem:
+    """They are taken to share the same hosts' memory."""
+    return replace(problem, devices=count, host_memory=problem.host_memory * problem.devices / count)
+
+
+def _chosen(estimate: Estimate) -> str:
+    changed = set(estimate.choice.storage._asdict().items()) - set(Storage()._asdict().items())
+    return ", ".join([str(estimate.choice.layout), *(f"{key}={value}" for key, value in sorted(changed))])
 
 
 class Planner:
@@ -68,7 +78,7 @@ class Planner:
         problem, gpu = replace(self.problem, memory=target), self.hardware.gpu_memory
         capped = replace(gpu, cap=target) if gpu else None
         pins = problem.pins
-        placement = Parallel(data=pins.data, stages=pins.stages, vocab=pins.vocab)
+        placement = Parallel(**pins.model_dump(include={*AXES, "shard", "offload"}))
         options = [ranked_within(replace(problem, pins=kept), capped) for kept in (pins, placement)]
         best = next((option for option in options if option[0].fits), options[-1])
         limit = gpu.limit(most_communicators(best[0].choice)) if gpu else failed.memory_limit
@@ -98,12 +108,12 @@ class Planner:
         besides = ", besides what CUDA and NCCL take" if self.hardware.gpu else ""
         found = [f"{size(1.01 * report.needed_bytes + MIB)} of memory on each device{besides}"]
         if problem.pins != free.pins and (unpinned := fitting(free)):
-            return [*found, f"nothing pinned: the planner then chooses {unpinned.choice.layout}"]
+            return [*found, f"nothing pinned: the planner then chooses {_chosen(unpinned)}"]
         unpin = ", with nothing pinned" if problem.pins != free.pins else ""
         counts = sorted({problem.devices + more for more in (1, 2)} | {2**power for power in range(7)})
-        least = 8 * problem.profile.parameters
+        least = sum(x.elements * (x.itemsize + 4 * x.trained) for x in problem.profile.buckets)
         counts = [n for n in counts if n > problem.devices and n * report.memory_limit > least]
-        if count := next((n for n in counts if fitting(replace(free, devices=n))), None):
+        if count := next((n for n in counts if fitting(_on_more_devices(free, n))), None):
             found.append(f"{count - problem.devices} more of these devices: {flag} {count}{unpin}")
         found += self._workload.economies(problem, self.hardware, fitting)
         usable = {name: of_instance(instance) for name, instance in instances().items() if not instance.note}
@@ -111,7 +121,10 @@ class Planner:
             assert machine.gpu is not None
             rates = machine.gpu.rates(problem.precision)
             suits = machine.bfloat16 or problem.precision != "bfloat16"
-            if suits and fitting(replace(free, devices=machine.count, cores=None, rates=rates), machine):
+            there = replace(
+                free, devices=machine.count, cores=None, rates=rates, host_memory=machine.offloadable
+            )
+            if suits and fitting(there, machine):
                 found.append(
                     f"the instance {name}, with {machine.count} {machine.gpu.gpu} (extrapolated){unpin}"
                 )

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mgpu.engine.layout import GPU_PIECE, PIECE, Layout
 from mgpu.engine.split import Splitter
-from mgpu.plan.profile import BucketProfile, LinkProfile, PassProfile, Profile, Rates
-from mgpu.recipe.settings import Parallel, Precision, Recompute, Xla
+from mgpu.plan.profile import BucketProfile, PassProfile, Profile, Rates
+from mgpu.recipe.settings import Offload, Parallel, Precision, Recompute, Shard, Xla
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Problem:
     """The devices on each host, if there are several."""
     network_gbps: float = 0
     """GB/s from one host to the others."""
+    host_memory: float = math.inf
+    """The bytes that each device may offload to its host."""
 
     @property
     def itemsize(self) -> int:
@@ -58,6 +62,23 @@ class Problem:
         return PIECE if self.cores else GPU_PIECE
 
 
+class Storage(NamedTuple):
+    """Where the weights and their training state lie."""
+
+    shard: Shard = "optimizer"
+    offload: Offload = "none"
+
+
+class Held(NamedTuple):
+    """A bucket on one of the ranks that hold it."""
+
+    bucket: BucketProfile
+    elements: float
+    """All of them, or a table's that this rank has."""
+    holders: int
+    sharded: bool
+
+
 @dataclass(frozen=True)
 class Choice:
     """One way to run a problem."""
@@ -70,6 +91,7 @@ class Choice:
     recompute: tuple[Recompute, ...]
     """For each link."""
     loss_chunk: int
+    storage: Storage
 
     @functools.cached_property
     def splitter(self) -> Splitter:
@@ -87,28 +109,38 @@ class Choice:
             self.problem.profile.links[i].name: stage for stage, span in enumerate(self.spans) for i in span
         }
 
+    @classmethod
+    def placed(cls, problem: Problem, layout: Layout, starts: tuple[int, ...], storage: Storage) -> "Choice":
+        """A choice that says only where the weights lie."""
+        nothing: list[Recompute] = ["none"] * len(problem.profile.links)
+        return cls(problem, replace(layout, microbatches=1), False, starts, tuple(nothing), 0, storage)
+
+    @functools.cached_property
+    def placement(self) -> "Choice":
+        """It stands for all choices that put the weights in the same places, as a key for caches."""
+        return Choice.placed(self.problem, self.layout, self.starts, self.storage)
+
     def passes(self, index: int) -> list[PassProfile]:
         return self.problem.profile.links[index].passes[self.recompute[index]]
 
     def crossing(self, index: int) -> set[str]:
         """The tensors that exist between link `index` and the one before it."""
-        links: list[LinkProfile] = self.problem.profile.links
-        written = {name for link in links[:index] for name in link.writes}
-        return written & {name for link in links[index:] for name in link.reads}
+        return self.problem.profile.crossing[index]
 
     def returning(self, index: int) -> set[str]:
         """The gradients that go back from link `index` to the one before it."""
-        links: list[LinkProfile] = self.problem.profile.links
-        written = {name for link in links[index:] for name in link.gradient_writes}
-        return written & {name for link in links[:index] for name in link.gradient_reads}
+        return self.problem.profile.returning[index]
 
     def stages(self, bucket: BucketProfile) -> tuple[int, ...]:
         return tuple(sorted({self.stage_of[user] for user in bucket.users}))
 
-    def buckets(self, stage: int) -> Iterator[tuple[BucketProfile, float, int]]:
-        """Each bucket of the stage, with the elements that a rank holds and the ranks that hold them."""
+    def is_sharded(self, bucket: BucketProfile) -> bool:
+        return self.storage.shard == "weights" and self.layout.can_shard(self.stages(bucket), bucket.by_rows)
+
+    def buckets(self, stage: int) -> Iterator[Held]:
         for bucket in self.problem.profile.buckets:
             stages = self.stages(bucket)
             if stage in stages:
                 shards = self.layout.vocab if bucket.by_rows else 1
-                yield bucket, bucket.elements / shards, len(stages) * self.layout.data // shards
+                holders = len(stages) * self.layout.data // shards
+                yield Held(bucket, bucket.elements / shards, holders, self.is_sharded(bucket))

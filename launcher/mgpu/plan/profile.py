@@ -42,6 +42,11 @@ def gradient_name(name: str) -> str:
     return f"d {name}"
 
 
+def _between(earlier: list[list[str]], later: list[list[str]]) -> list[set[str]]:
+    """For each place in a chain: the names that both a link before it and a link after it have."""
+    return [set().union(*earlier[:i]) & set().union(*later[i:]) for i in range(len(earlier) + 1)]
+
+
 class PassProfile(BaseModel):
     """The memory and the work of one of a block's three passes."""
 
@@ -53,6 +58,7 @@ class PassProfile(BaseModel):
     """The named tensors that it keeps alive."""
     work: list[Polynomial]
     """One for each entry of WORK."""
+    reads_weights: bool
 
 
 class LinkProfile(BaseModel):
@@ -84,12 +90,17 @@ class BucketProfile(BaseModel):
     trained: bool
     master: bool
     """Whether a float32 copy is kept of its working weights."""
+    slot_itemsize: int
     drawn: int
     """The most elements that are initialised at once."""
 
     @functools.cached_property
     def elements(self) -> int:
         return sum(map(math.prod, self.weights.values()))
+
+    @functools.cached_property
+    def largest(self) -> int:
+        return max(map(math.prod, self.weights.values()))
 
     @functools.cached_property
     def padding(self) -> int:
@@ -114,6 +125,21 @@ class Profile(BaseModel):
     def loss(self) -> LinkProfile | None:
         """The link that has the sharded cross-entropy."""
         return next((link for link in self.links if link.kind == "loss"), None)
+
+    @functools.cached_property
+    def used(self) -> list[list[BucketProfile]]:
+        """The buckets of each link."""
+        return [[bucket for bucket in self.buckets if link.name in bucket.users] for link in self.links]
+
+    @functools.cached_property
+    def crossing(self) -> list[set[str]]:
+        """The tensors that exist before each link, and after the last."""
+        return _between([link.writes for link in self.links], [link.reads for link in self.links])
+
+    @functools.cached_property
+    def returning(self) -> list[set[str]]:
+        """The gradients that go back at those places."""
+        return _between([x.gradient_reads for x in self.links], [x.gradient_writes for x in self.links])
 
     @property
     def parameters(self) -> int:

@@ -39,6 +39,8 @@ class Report(Plan):
     needed_bytes: int
     """The smallest limit that the planner accepts for this plan."""
     stage_memory: list[StageMemory]
+    offloaded_bytes: int = 0
+    """The most that a rank keeps in its host's memory."""
     parameters: int
     extrapolated: bool
     """The figures are for hardware that was not measured."""
@@ -52,11 +54,20 @@ class Report(Plan):
     modules: list[Path] = Field(default_factory=list)
     """The user's own Python files that the model loads."""
 
+    @property
+    def savings(self) -> list[str]:
+        """How it stores the weights, if that is not the usual way."""
+        return [
+            *(["sharded weights"] if self.shard == "weights" and self.layout.data > 1 else []),
+            *([f"{size(self.offloaded_bytes)} offloaded from each device"] if self.offloaded_bytes else []),
+        ]
+
     def refusal(self) -> str:
         """What to tell the user of a plan that does not fit."""
+        plan = ", ".join([str(self.layout), *self.savings])
         lines = [
             f"This does not fit in {size(self.memory_limit)} a device. "
-            f"The leanest plan, {self.layout}, needs {size(self.needed_bytes)}. Its largest parts:",
+            f"The leanest plan, {plan}, needs {size(self.needed_bytes)}. Its largest parts:",
             *(f"  {size(tensor.bytes):>10}  {tensor.name}: {tensor.description}" for tensor in self.largest),
             "It fits with any one of these:",
             *(f"  {remedy}" for remedy in self.remedies),
@@ -72,9 +83,8 @@ def _largest(estimate: Estimate) -> list[Tensor]:
         tokens, words = memory.logits(choice, loss)
         found.append((loss.name, f"logits [{tokens}, {words}]", tokens * words * problem.itemsize))
     for bucket in problem.profile.buckets:
-        each, role = bucket.itemsize + (4 if bucket.master else 0), "frozen"
-        if bucket.trained:
-            each, role = each + 4 + 4 * problem.slots, "with its training state"
+        each = bucket.itemsize + 4 * bucket.trained + memory.optimizer_bytes(choice, bucket)
+        role = "with its training state" if bucket.trained else "frozen"
         for name, dimensions in bucket.weights.items():
             found.append((name, f"{list(dimensions)} {role}", each * math.prod(dimensions)))
     for index, link in enumerate(links):
@@ -84,13 +94,19 @@ def _largest(estimate: Estimate) -> list[Tensor]:
     return [Tensor(name=name, description=text, bytes=count) for name, text, count in found[:5] if count]
 
 
+def _pays_for(loser: Estimate, winner: Estimate, key: str, value: str) -> bool:
+    return getattr(loser.choice.storage, key) == value != getattr(winner.choice.storage, key)
+
+
 def _why_lost(loser: Estimate, winner: Estimate) -> str:
     if not loser.fits:
         return f"needs {size(loser.needed)} a device"
     layout, chosen = loser.choice.layout, winner.choice.layout
     busy = layout.microbatches * sum(map(sum, loser.costs)) / layout.stages / loser.seconds
     causes = {
+        "it has to offload the optimizer": _pays_for(loser, winner, "offload", "optimizer"),
         f"its stages work {busy:.0%} of the time": layout.stages > chosen.stages,
+        "it has to gather sharded weights": _pays_for(loser, winner, "shard", "weights"),
         "it has to recompute": loser.choice.recompute.count("none") < winner.choice.recompute.count("none"),
         "it sums whole tables over its copies": layout.data // layout.vocab > chosen.data // chosen.vocab,
         "it has fewer rows in each product": loser.choice.splitter.worst_rows
@@ -114,6 +130,9 @@ def describe(
         xla=problem.xla,
         stage_of=choice.stage_of,
         recompute={link.name: way for link, way in zip(problem.profile.links, choice.recompute, strict=True)},
+        shard=choice.storage.shard,
+        offload=choice.storage.offload,
+        offloaded_bytes=memory.offloaded(choice),
         along_time=choice.along_time,
         loss_chunk=choice.loss_chunk if problem.profile.loss else 0,
         loss_tile=problem.loss_tile,

@@ -11,7 +11,7 @@ from mgpu.engine import schedule
 from mgpu.engine.layout import Cost, Layout
 from mgpu.engine.split import chunk_size
 from mgpu.plan import layouts, memory, speed
-from mgpu.plan.problem import Choice, Problem
+from mgpu.plan.problem import Choice, Problem, Storage
 from mgpu.recipe.settings import Recompute
 
 _CHUNKS = (4096, 2048, 1024, 512, 256, 128, 64)
@@ -76,11 +76,10 @@ def _balanced(weights: np.ndarray, parts: int) -> tuple[int, ...]:
 def _cuts(problem: Problem, layout: Layout) -> set[tuple[int, ...]]:
     """Cuts that balance time, memory, and blends of the two."""
     links = problem.profile.links
-    plain: tuple[Recompute, ...] = ("none",)
-    whole = Choice(problem, layout, False, (0,), plain * len(links), _CHUNKS[2])
+    whole = replace(Choice.placed(problem, layout, (0,), Storage()), loss_chunk=_CHUNKS[2])
     seconds = speed.link_seconds(whole).sum(axis=1)
     state = np.zeros(len(links))
-    for bucket, elements, holders in whole.buckets(0):
+    for bucket, elements, holders, _ in whole.buckets(0):
         each = 8 + 8 / holders if bucket.trained else bucket.itemsize
         state += [elements * each if link.name in bucket.users else 0 for link in links]
     shape = memory.worst_shape(whole)
@@ -90,7 +89,7 @@ def _cuts(problem: Problem, layout: Layout) -> set[tuple[int, ...]]:
 
 
 def _recomputations(problem: Problem) -> list[tuple[Recompute, ...]]:
-    """Nothing, or the first few blocks, whose activations wait longest, in either way."""
+    """Nothing, attention's scores, or the first few blocks, whose activations wait longest, in either way."""
     links, pin = problem.profile.links, problem.pins.recompute
 
     def policy(way: Recompute, count: int) -> tuple[Recompute, ...]:
@@ -101,18 +100,17 @@ def _recomputations(problem: Problem) -> list[tuple[Recompute, ...]]:
     ends = [i + 1 for i, link in enumerate(links) if "time" in link.passes] or [len(links) - 2]
     counts = {ends[len(ends) // 2 - 1], ends[max(len(ends) - 2, 0)], ends[-1], len(links)}
     ways: tuple[Recompute, ...] = ("none", "block", "time")
-    return sorted(
-        {policy(way, count) for way in ways for count in counts}, key=lambda p: (-p.count("none"), p)
-    )
+    policies = {policy("attention", len(links)), *(policy(way, count) for way in ways for count in counts)}
+    return sorted(policies, key=lambda p: (-p.count("none"), p))
 
 
-def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
+def _candidates(placements: list[Choice]) -> Iterator[list[Estimate]]:
     """Families that differ only in their loss chunk, largest first."""
-    policies, cuts = _recomputations(problem), sorted(_cuts(problem, layout))
-    for (divided, along_time), starts, policy in itertools.product(
-        layouts.with_microbatches(problem, layout), cuts, policies
+    problem, layout = placements[0].problem, placements[0].layout
+    for (divided, along_time), placement, policy in itertools.product(
+        layouts.with_microbatches(problem, layout), placements, _recomputations(problem)
     ):
-        choice = Choice(problem, divided, along_time, starts, policy, _CHUNKS[0])
+        choice = replace(placement, layout=divided, along_time=along_time, recompute=policy)
         loss = problem.profile.loss
         tokens = round(memory.worst_shape(choice) @ loss.ids) * layout.vocab if loss else 0
         # The size that the worst batch's chunks really get, so that no smaller batch has larger ones.
@@ -121,27 +119,56 @@ def _candidates(problem: Problem, layout: Layout) -> Iterator[list[Estimate]]:
         yield [Estimate(replace(choice, loss_chunk=chunk)) for chunk in sorted(chunks, reverse=True)]
 
 
+def _placements(problem: Problem, layout: Layout) -> list[list[Choice]]:
+    """For each way to store the weights, the ways to cut the stages. An offload needs room on the host."""
+    cuts = sorted(_cuts(problem, layout))
+    found = [
+        [Choice.placed(problem, layout, starts, storage) for starts in cuts]
+        for storage in layouts.storages(problem, layout)
+    ]
+    if not problem.pins.offload:
+        found = [[x for x in choices if memory.offloaded(x) <= problem.host_memory] for choices in found]
+    return [choices for choices in found if choices]
+
+
+def _state(choice: Choice) -> int:
+    return max(sum(memory.state(choice, stage)) for stage in range(choice.layout.stages))
+
+
+def _fastest(problem: Problem, storages: list[list[Choice]]) -> Estimate | None:
+    best: Estimate | None = None
+    for placements in storages:
+        if not (possible := [choice for choice in placements if _state(choice) < problem.memory]):
+            continue
+        memory_decided = len(possible) < len(placements)
+        for family in sorted(_candidates(possible), key=lambda family: family[0].least_seconds):
+            if best and family[0].least_seconds >= best.seconds:
+                break
+            found = next(estimate for estimate in family if estimate.fits) if family[-1].fits else None
+            memory_decided |= found is not family[0]
+            if found and (best is None or found.seconds < best.seconds):
+                best = found
+        if not memory_decided:  # The remaining storages only save memory, and take longer.
+            break
+    return best
+
+
+def _leanest(storages: list[list[Choice]]) -> Estimate:
+    leanest: Estimate | None = None
+    for placement in sorted((choice for placements in storages for choice in placements), key=_state):
+        if leanest and _state(placement) >= leanest.needed:
+            break
+        for family in sorted(_candidates([placement]), key=lambda family: family[0].least_seconds):
+            if leanest is None or family[-1].needed < leanest.needed:
+                leanest = family[-1]
+    assert leanest is not None
+    return leanest
+
+
 def best_for(problem: Problem, layout: Layout) -> Estimate:
     """The fastest estimate that fits, or else the one that needs least memory."""
-    families = sorted(_candidates(problem, layout), key=lambda family: family[0].least_seconds)
-
-    def state(family: list[Estimate]) -> int:
-        return max(sum(memory.state(family[0].choice, stage)) for stage in range(layout.stages))
-
-    best: Estimate | None = None
-    for family in families:
-        if best and family[0].least_seconds >= best.seconds:
-            break
-        if state(family) < problem.memory and family[-1].fits:
-            found = next(estimate for estimate in family if estimate.fits)
-            best = found if best is None or found.seconds < best.seconds else best
-    if best:
-        return best
-    leanest = families[0][-1]
-    for family in sorted(families, key=state):
-        if state(family) < leanest.needed and family[-1].needed < leanest.needed:
-            leanest = family[-1]
-    return leanest
+    storages = _placements(problem, layout)
+    return _fastest(problem, storages) or _leanest(storages)
 
 
 def ranked(problem: Problem) -> list[Estimate]:

@@ -1,12 +1,13 @@
 """The time of a step on the data's typical batches."""
 
 import functools
+import math
 
 import numpy as np
 
 from mgpu.engine.layout import Cost, Layout
 from mgpu.engine.split import Splitter, bucket, ceil_div, chunk_size
-from mgpu.plan import links
+from mgpu.plan import links, memory
 from mgpu.plan.problem import Choice, Problem
 from mgpu.plan.profile import LinkProfile, monomials
 from mgpu.recipe.settings import Recompute
@@ -15,6 +16,10 @@ _HOST_CALLS = {"block": 2.0, "lookup": 4.0, "loss": 4.0, "total": 1.0}
 """The executor's own work around a pass, in calls into TensorFlow."""
 _UNTRANSPOSED = 1.25
 """The profile's forward passes have `Options.transpose`, and ranges of time run this much slower without."""
+_HOST_COPIES = 4
+"""A CPU rank reads and writes each offloaded byte about so often on its way in, and again on its way out."""
+_HOST_BYTE_SECONDS = 1 / 4e9
+"""Between a GPU and the host's pageable memory. It is assumed, not measured."""
 
 
 class Load:
@@ -61,7 +66,7 @@ class Load:
             )
             return np.array([seconds, 0, seconds])
         passes = np.array([rates.vector @ np.array(one.work) @ self.shape for one in link.passes[recompute]])
-        weights = sum(b.elements for b in problem.profile.buckets if b.trained and link.name in b.users)
+        weights = sum(bucket.elements for bucket in problem.profile.used[index] if bucket.trained)
         return passes * self._slowing + overhead + np.array([0, 0, self.micros * self._accumulate(weights)])
 
     def _accumulate(self, elements: float) -> float:
@@ -96,11 +101,31 @@ def load(problem: Problem, layout: Layout, along_time: bool) -> Load:
     return Load(problem, layout, along_time)
 
 
+@functools.lru_cache(1024)
+def _sharding_seconds(choice: Choice) -> np.ndarray:
+    """[link, pass] for one micro-batch: gathering weights twice, and scattering gradients.
+
+    None of it is taken to hide behind the passes. A GPU may do better.
+    """
+    problem, copies, rates = choice.problem, choice.layout.data, choice.problem.rates
+    seconds = np.zeros((len(problem.profile.links), 3))
+    for index, buckets in enumerate(problem.profile.used):
+        for profile in filter(choice.is_sharded, buckets):
+            link = links.between_holders(problem, choice.layout, choice.stages(profile), False)
+            sizes = profile.elements * np.array([profile.itemsize, profile.itemsize, 4 * profile.trained])
+            inside = rates.transfers + 2 * rates.calls + sizes * (1 - 1 / copies) * rates.transfer_bytes
+            seconds[index] += (inside + link.latency + link.byte * sizes + sizes * rates.bytes) * (sizes > 0)
+    return seconds
+
+
 def link_seconds(choice: Choice) -> np.ndarray:
     """[link, pass] over all micro-batches."""
-    seconds = load(choice.problem, choice.layout, choice.along_time).seconds
+    work = load(choice.problem, choice.layout, choice.along_time)
     chunks = [choice.loss_chunk if link.kind == "loss" else 0 for link in choice.problem.profile.links]
-    return np.array([*map(seconds, range(len(chunks)), choice.recompute, chunks)])
+    seconds = np.array([*map(work.seconds, range(len(chunks)), choice.recompute, chunks)])
+    if choice.storage.shard == "weights":
+        seconds += work.micros * _sharding_seconds(choice.placement)
+    return seconds
 
 
 def stage_costs(choice: Choice) -> tuple[Cost, ...]:
@@ -123,13 +148,20 @@ def stage_costs(choice: Choice) -> tuple[Cost, ...]:
     return tuple(Cost(*(total / choice.layout.microbatches).tolist()) for total in totals)
 
 
+@functools.lru_cache(4096)
 def update_seconds(choice: Choice, stage: int) -> float:
     """Summing the gradients, the update itself, and sharing the new weights."""
     rates, piece, total = choice.problem.rates, choice.problem.piece, 0.0
-    for profile, elements, holders in (found for found in choice.buckets(stage) if found[0].trained):
+    to_the_host = _HOST_COPIES * rates.bytes if choice.problem.cores else _HOST_BYTE_SECONDS
+    for profile, elements, holders, sharded in (x for x in choice.buckets(stage) if x.bucket.trained):
         own = elements / holders
-        total += 2 * np.ceil(own / piece) * rates.calls
-        total += (own * (28 + 12 * choice.problem.slots) + elements * 8) * rates.bytes
+        total += 2 * math.ceil(own / piece) * rates.calls
+        total += (own * (28 + 12 * choice.problem.slots) + (own if sharded else elements) * 8) * rates.bytes
+        if choice.storage.offload == "optimizer":
+            total += 2 * own * memory.optimizer_bytes(choice, profile) * to_the_host
+            total += 8 * math.ceil(own / piece) * rates.calls
+        if sharded:
+            continue
         if holders > 1:
             total += 2 * rates.transfers + (elements - own) * (4 + profile.itemsize) * rates.transfer_bytes
         link = links.between_holders(choice.problem, choice.layout, choice.stages(profile), profile.by_rows)
@@ -140,7 +172,7 @@ def update_seconds(choice: Choice, stage: int) -> float:
 def step_seconds(choice: Choice, passes: float) -> float:
     """A whole step whose schedule takes `passes` seconds."""
     problem, ranks = choice.problem, choice.layout.ranks
-    seconds = passes + max(update_seconds(choice, stage) for stage in range(choice.layout.stages))
+    seconds = passes + max(update_seconds(choice.placement, stage) for stage in range(choice.layout.stages))
     seconds += problem.rates.step
     if problem.cores:
         seconds *= max(ranks / problem.cores, 1)

@@ -15,7 +15,7 @@ from mgpu.plan.graphs import Reader
 from mgpu.plan.profile import BucketProfile, LinkProfile, Profile, gradient_name
 from mgpu.recipe.settings import Recompute
 
-WAYS: list[list[Recompute]] = [["none", "block"], ["time"]]
+WAYS: list[list[Recompute]] = [["none", "attention", "block"], ["time"]]
 """To recompute, in groups that share a trace."""
 
 
@@ -43,8 +43,9 @@ def profile_of(
                 *zip(traced.d_outputs, map(gradient_name, profile.gradient_reads), strict=False),
             ]
             loops = any(op.type.endswith("While") for op in traced.graph.get_operations())
+            differs = {"time": loops, "attention": bool(traced.scores)}
             profile.passes = {
-                way: reader.passes(traced, way, names) for way in ways if loops or way != "time"
+                way: reader.passes(traced, way, names) for way in ways if differs.get(way, True)
             }
         elif isinstance(link, Total):
             profile.kind = "total"
@@ -63,10 +64,11 @@ def profile_of(
             itemsize=dtype.size,
             weights={weight.path: tuple(weight.shape) for weight in weights},
             trained=weights[0].trainable,
-            master=dtype.size < 4 and (weights[0].trainable or not from_script),
+            master=dtype != state_dtype,
+            slot_itemsize=state_dtype.size,
             drawn=0 if from_script else max(math.prod(draw_shape(weight)) for weight in weights),
         )
-        for users, by_rows, dtype, weights in grouped(chain)
+        for users, by_rows, dtype, state_dtype, weights in grouped(chain)
     ]
     tensors = {
         name: reader.size(spec).tolist() for name, spec in chain.specs.items() if name not in chain.fields

@@ -68,7 +68,9 @@ Positive = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(lt=1)]
 
 Precision = Literal["float32", "bfloat16", "float16"]
-Recompute = Literal["none", "time", "block"]
+Recompute = Literal["none", "time", "attention", "block"]
+Shard = Literal["optimizer", "weights"]
+Offload = Literal["none", "optimizer"]
 Schedule = Literal["constant", "exponential", "staircase", "inverse_sqrt", "cosine", "plateau"]
 Xla = Literal["none", "kernels", "blocks"]
 
@@ -187,7 +189,11 @@ class Parallel(Settings):
     split: Literal["rows", "time"] | None = None
     """Which way a pipeline cuts its micro-batches. `time` needs a one-way model."""
     recompute: Recompute | None = None
-    """Redo forward work instead of storing it: each whole `block`, or recurrences along `time`."""
+    """Redo forward work instead of storing it: each `block`, `attention`'s scores, or steps along `time`."""
+    shard: Shard | None = None
+    """What the copies divide among them: the `optimizer`'s state, or the `weights` and gradients too."""
+    offload: Offload | None = None
+    """Whether the `optimizer`'s state and its master weights lie in the host's memory."""
     loss_chunk: Count | None = None
     """The most tokens whose logits exist at once."""
     xla: Xla | None = None

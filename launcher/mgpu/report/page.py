@@ -74,7 +74,7 @@ def _time(timeline: Trace) -> str:
 
 def _placement(plan: Report) -> str:
     rows = ["<tr><th>Ranks<th>Blocks"]
-    recomputed = {name for name, way in plan.recompute.items() if way != "none"}
+    recomputed = {name for name, way in plan.recompute.items() if way in ("block", "time")}
     for stage, blocks in itertools.groupby(plan.stage_of, plan.stage_of.__getitem__):
         ranks = [str(rank) for rank, _ in enumerate(plan.peak_bytes) if plan.layout.place(rank)[0] == stage]
         names = [f"{name} (recomputed)" if name in recomputed else name for name in blocks]
@@ -96,7 +96,7 @@ def _one_step(timeline: Trace) -> str:
 def _summary(record: Record) -> str:
     plan, (step, loss, _, _), (_, _, count, seconds) = record.plan, record.training[-1], record.steady.sum(0)
     if isinstance(plan, Report):
-        way, predicted = f"{plan.precision}, {plan.layout}", f"; the plan said {plan.step_seconds:.3g} s"
+        way, predicted = ", ".join([plan.precision, str(plan.layout), *plan.savings]), f"; the plan said {plan.step_seconds:.3g} s"
     else:
         way, predicted = f"trained {escape(plan.description)}", ""
     return (

@@ -115,6 +115,10 @@ class SplitCall:
         self._callbacks = [_program(graph, split.handles) for graph in split.callbacks]
         self._announced = False
 
+    def _stay_on_the_host(self) -> None:
+        self._session.note(f"{self._name} runs on the host's processor when it does not train: no plan fits.")
+        self._resident, self._generation = None, self._director.generation
+
     def _announce(self, description: str) -> None:
         if self.trains:
             self._session.announce(self._name, self._chooser.plan_of_copies(description))
@@ -207,6 +211,9 @@ class SplitCall:
             report = (planner := Planner(workload, hardware)).plan()
             if not report.fits and session.request.dry_run:
                 raise Halt(plan=report)
+            if not report.fits and not self._step.gradients and chooser.footprint.state > hardware.memory:
+                self._stay_on_the_host()
+                raise _SplitAgain
             if not report.fits and (chooser.pinned or chooser.footprint.state > hardware.memory):
                 raise InputError(report.refusal())
             if not report.fits:

@@ -103,9 +103,8 @@ class Chooser:
             self.obstacle = "its strategy mirrors the weights"
             return None
         try:
-            return on_the_engine(
-                self.step, self.rows, self.refuted, self._director.variables.path, self._ranks, stored
-            )
+            path = self._director.variables.path
+            return on_the_engine(self.step, self.rows, self.refuted, path, self._ranks, self._memory, stored)
         except RowsOnly as obstacle:
             self.obstacle = "" if stored else str(obstacle)
             return None
@@ -144,7 +143,8 @@ def _stored(director: Director) -> dict[str, Stored]:
     locations = {x.path: x for x in director.engine.step.held if x.kind == WEIGHTS}
     found: dict[str, Stored] = {}
     for link in work.chain.links:
+        block = link.name if director.restarts.report.shard == "weights" else None
         for weight in (weight for weight in link.weights if weight.path in locations):
-            stored = Stored(weight, locations[weight.path], isinstance(link, Lookup | Loss), set())
+            stored = Stored(weight, locations[weight.path], isinstance(link, Lookup | Loss), set(), block)
             found.setdefault(weight.path, stored).stages.add(director.restarts.report.stage_of[link.name])
     return found

@@ -179,7 +179,7 @@ class Director:
             rank = location.rank or 0
             return self.ask("dump_copy", location.path, rank)[rank]
         shape = tuple(location.variable.shape)
-        flat = np.empty(math.prod(shape), np.float32)
+        flat = np.empty(math.prod(shape), location.variable.dtype.as_numpy_dtype)
         for start, values in (
             part for parts in self.ask("dump", location.path, location.kind) for part in parts
         ):

@@ -15,7 +15,7 @@ from mgpu.plan.graphs import Reader
 from mgpu.plan.hardware import Hardware
 from mgpu.plan.problem import Problem, Sampled
 from mgpu.plan.profile import Rates
-from mgpu.plan.tracer import profile_of
+from mgpu.plan.tracer import WAYS, profile_of
 from mgpu.recipe.settings import Parallel, Xla
 
 
@@ -83,7 +83,7 @@ class ScriptWorkload:
                 n for n, known in zip(x.shape[1:], field.source.shape[1:], strict=False) if known is None
             ]
         chain, graphs = _with_static_shapes(chain, shapes, [reader.shape[0], max(lengths), max(lengths)])
-        profile = profile_of(chain, reader, ["none", "block"], lambda block: graphs[block.name])
+        profile = profile_of(chain, reader, WAYS[0], lambda block: graphs[block.name])
         targets = [values[link.targets] for link in chain.links if isinstance(link, Loss)]
         tokens = math.prod(len(x) // rows for x in targets)
         self._timed, self._precision = timed, chain.dtype.name

@@ -1,5 +1,6 @@
 """Splitting a step for the engine: into a chain of blocks, sharded tables, and a sharded update."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -35,7 +36,10 @@ class Stored:
     weight: Weight
     location: Location
     sharded: bool
+    """Whether it is a table, which a vocabulary group shares."""
     stages: set[int]
+    block: str | None
+    """The first that reads it, if the ranks gather each block's weights in turn."""
 
 
 def _reshaped(x: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
@@ -45,8 +49,8 @@ def _reshaped(x: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
 def _require_one_update(step: Step) -> None:
     if len(step.gradients) > 1 or any(x not in step.variables for tape in step.gradients for x in tape):
         raise RowsOnly("it takes several gradients")
-    if narrow := [x for tape in step.gradients for x in tape if x.dtype != tf.float32]:
-        raise RowsOnly(f"it trains {narrow[0].node.origin.name} in {narrow[0].dtype.name}")
+    if others := [x for tape in step.gradients for x in tape if x.dtype not in (tf.float32, *_HALVES)]:
+        raise RowsOnly(f"it trains {others[0].node.origin.name} in {others[0].dtype.name}")
     later, from_batch = after_gradients(step), ir.descendants(step.nodes, step.batch)
     for node in (node for node in step.nodes if not later.isdisjoint(node.outputs)):
         for x in node.inputs:
@@ -90,7 +94,8 @@ class _ChainBuilder:
         self._tables = self._vocabulary.tables
         if not self._tables.isdisjoint(self._inputs):
             raise _NeededWhole(*self._tables.intersection(self._inputs))
-        self._transposed = {self._vocabulary.loss.table} if self._vocabulary.loss else set()
+        loss = self._vocabulary.loss
+        self._transposed = {loss.table} if loss and loss.transposed else set()
 
     def _read(self, x: Value) -> Value:
         if x in self._tables:
@@ -102,7 +107,8 @@ class _ChainBuilder:
 
     def _weight(self, x: Value, dtype: tf.DType) -> Weight:
         shape = tuple(x.shape)[::-1] if x in self._transposed else tuple(x.shape) or (1,)
-        weight = Weight(self._paths[x], shape, x in self._slots, dtype)
+        trained = x in self._slots
+        weight = Weight(self._paths[x], shape, trained, dtype, x.dtype if trained else dtype)
         if self._stored is None:
             return weight
         kept = self._stored[weight.path]
@@ -127,7 +133,7 @@ class _ChainBuilder:
             weights[value] = self._weight(x, value.dtype)
         return weights
 
-    def build(self, devices: int) -> SplitStep:
+    def build(self, devices: int, memory: float) -> SplitStep:
         step, split, partition, vocabulary = self._step, self._split, self.partition, self._vocabulary
         update, later = None, after_gradients(step)
         if step.gradients:
@@ -145,15 +151,17 @@ class _ChainBuilder:
             *gradients.values(),
             *filter(None, (x.gradient for x in vocabulary.lookups)),
         ]
-        roots = [x.node for x in ends] + (
-            [vocabulary.loss.node] if vocabulary.loss and step.gradients else []
-        )
+        roots = [x.node for x in ends]
+        if vocabulary.loss_node and step.gradients:
+            roots.append(vocabulary.loss_node)
         weights = self._narrowed([*ir.ordered(roots), *(ir.add_node("End", [x], []) for x in ends)])
         from_batch = self._placement.from_batch
         sizeable = {x for x, (source, _) in split.fields.items() if source in from_batch and not x.is_scalar}
         blocks = Blocks(roots, weights, sizeable)
         if self._stored is None:
-            places = blocks.cut(choose_cuts(blocks.forward, blocks.activations, blocks.weights, devices))
+            places = blocks.cut(
+                choose_cuts(blocks.forward, blocks.activations, blocks.weights, devices, memory)
+            )
         else:
             places = blocks.cut(self._stage_starts(blocks, weights))
         for name, x in results.items():
@@ -193,23 +201,24 @@ class _ChainBuilder:
 
         for lookup in (lookup for lookup in self._vocabulary.lookups if lookup.node in places):
             (vectors,) = lookup.node.outputs
-            table: Any = GraphTable(self._weight(lookup.table, vectors.dtype))
+            table: Any = GraphTable(self._weight(lookup.table, self._vocabulary.dtype(lookup.table)))
             name = blocks.name_link_output(vectors, unique(table.rows.layer))
             links[places[lookup.node]] = GraphLookup(
                 name, table, field(lookup.ids), lookup.gradient is not None
             )
             if lookup.gradient:
                 blocks.add_link_gradient(lookup.node, lookup.gradient)
-        if (loss := self._vocabulary.loss) and loss.node in places:
-            table = GraphTable(self._weight(loss.table, loss.node.inputs[0].dtype))
+        loss, loss_node = self._vocabulary.loss, self._vocabulary.loss_node
+        if loss and loss_node in places:
+            table = GraphTable(self._weight(loss.table, self._vocabulary.dtype(loss.table)))
             bias = Weight(f"{table.rows.path} bias", (table.size,), False, tf.float32)
             layer: Any = GraphSoftmax(
                 unique(table.rows.layer), table, self._weight(loss.bias, tf.float32) if loss.bias else bias
             )
             read = {x for node in blocks.nodes for x in node.inputs}
-            outputs = tuple(blocks.name(x) for x in loss.node.outputs if x.index == 0 or x in read)
-            hidden, scales = blocks.add_link_input(loss.node), field(loss.scales) if loss.scales else None
-            links[places[loss.node]] = TokenLoss(
+            outputs = tuple(blocks.name(x) for x in loss_node.outputs if x.index == 0 or x in read)
+            hidden, scales = blocks.add_link_input(loss_node), field(loss.scales) if loss.scales else None
+            links[places[loss_node]] = TokenLoss(
                 layer, hidden, field(loss.targets), "tokens", scales, outputs
             )
         links |= blocks.finish(unique)
@@ -236,18 +245,21 @@ class _ChainBuilder:
         return locations
 
     def _stage_starts(self, blocks: Blocks, weights: dict[Value, Weight]) -> list[int]:
-        """A block ends where the next weight is not on the stages that have all of the block's."""
+        """A block ends where the next weight is not on the stages that have all of the block's, or is
+        gathered with others."""
         assert self._stored is not None
-        starts, stages, last = [], None, 0
+        starts, stages, block, last = [], None, None, 0
         alive = alive_before(blocks.forward, blocks.activations)
         for place, node in enumerate(blocks.forward):
             for x in blocks.weights(node):
-                having = self._stored[weights[x].path].stages
-                if stages is not None and stages.isdisjoint(having):
+                stored = self._stored[weights[x].path]
+                having = stored.stages
+                if stages is not None and (stages.isdisjoint(having) or stored.block != block):
                     best = min(range(min(last + 1, place), place + 1), key=alive.__getitem__)
                     starts.append(blocks.forward[best].origin.order)
                     stages = None
-                stages, last = having if stages is None else stages & having, place
+                stages = having if stages is None else stages & having
+                block, last = stored.block, place
         return starts
 
     def _stages(self, chain: GraphChain) -> dict[str, int] | None:
@@ -274,13 +286,14 @@ def on_the_engine(
     refuted: set[Value],
     path: Callable[[tf.Variable], str],
     devices: int,
+    memory: float = math.inf,
     stored: dict[str, Stored] | None = None,
 ) -> SplitStep:
-    """Raises `RowsOnly` if the engine cannot take the step."""
+    """`memory` is each device's. Raises `RowsOnly` if the engine cannot take the step."""
     _require_one_update(step)
     whole: set[Value] = set()
     while True:
         try:
-            return _ChainBuilder(step, rows, refuted, path, whole, stored).build(devices)
+            return _ChainBuilder(step, rows, refuted, path, whole, stored).build(devices, memory)
         except _NeededWhole as needed:
             whole.update(needed.args)

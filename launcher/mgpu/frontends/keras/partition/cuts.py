@@ -12,6 +12,10 @@ from mgpu.frontends.keras.partition.graph import Node, Value
 
 MOST_BLOCKS = 16
 """More would balance stages better, and cost more calls."""
+_BLOCKS_IN_MEMORY = 32
+"""A model has more blocks if the weights of so many would not fit a device. A rank that gathers sharded
+weights needs room for about four."""
+_MOST_SMALL_BLOCKS = 256
 _WEIGHTS_IN_A_BLOCK = 1 << 20
 _PRODUCTS = ("MatMul", "BatchMatMulV2", "Einsum", "Conv", "Conv2D", "Conv3D", "While", "StatelessWhile")
 _PRODUCTS_PER_ELEMENT = 50
@@ -56,6 +60,7 @@ def choose_cuts(
     activations: Callable[[Node], set[Value]],
     weights: Callable[[Node], set[Value]],
     devices: int,
+    memory: float,
 ) -> list[int]:
     """The orders at which blocks start. `nodes` are the forward pass's, with what each of them reads."""
     alive = alive_before(nodes, activations)
@@ -67,7 +72,13 @@ def choose_cuts(
     done = np.concatenate([[0], np.cumsum(work / work.sum() + sizes / sizes.sum()) / 2])
     count = min(MOST_BLOCKS, max(2 * devices, int(sizes.sum() // _WEIGHTS_IN_A_BLOCK)))
     weighty = np.flatnonzero(sizes)
-    options = [place for place in range(weighty[0] + 1, weighty[-1] + 1) if np.isfinite(alive[place])]
+    count = max(count, min(int(4 * sizes.sum() * _BLOCKS_IN_MEMORY / memory), _MOST_SMALL_BLOCKS))
+    options = [
+        place
+        for before, after in itertools.pairwise(weighty)
+        for place in range(before + 1, after + 1)
+        if alive[place] == alive[before + 1 : after + 1].min() < np.inf
+    ]
     cuts: list[int] = []
     for share, near in itertools.groupby(options, lambda place: round(done[place] * count)):
         best = min(

@@ -25,7 +25,6 @@ from mgpu.run.checkpoints import WEIGHTS
 
 _REDUCTIONS = {"Sum": "Sum", "L2Loss": "Sum", "Max": "Max", "Min": "Min", "All": "All", "Any": "Any"}
 _RESHAPES = ("Reshape", "EnsureShape", "Identity")
-_PIECE = tf.TensorSpec([None])
 
 
 def after_gradients(step: Step) -> set[Value]:
@@ -50,7 +49,7 @@ def find_slots(step: Step) -> dict[Value, list[Value]]:
             elif x not in seen and not x.node.origin.backward and x.node.type not in (*_REDUCTIONS, "Mean"):
                 seen.add(x)
                 pending += x.node.inputs
-        if len(met) == 1 and (weight := met.pop()).shape == variable.shape and variable.dtype == tf.float32:
+        if len(met) == 1 and (weight := met.pop()).shape == variable.shape and variable.dtype == weight.dtype:
             slots[weight].append(variable)
     return slots
 
@@ -66,6 +65,10 @@ def _uniform(x: Value) -> Value | None:
         return x if x.is_scalar else source.node.inputs[1]
     numbers = source.constant() if source.node.type == "Const" else None
     return ir.constant(numbers.flat[0]) if numbers is not None and len(np.unique(numbers)) == 1 else None
+
+
+def _piece_of(x: Value) -> Value:
+    return ir.new_input(tf.TensorSpec([None], x.dtype))
 
 
 def _unflattened(flat: tf.Tensor, shape: tuple[int, ...], transposed: bool) -> tf.Tensor:
@@ -188,7 +191,7 @@ class ShardedUpdate:
             if self._owners.get(x) is not weight and (writes or x not in targets):
                 copies[x] = arguments[x] = ir.new_input(x)
             elif x in self._kinds:
-                state[self._kinds[x]] = flat = ir.new_input(_PIECE)
+                state[self._kinds[x]] = flat = _piece_of(x)
                 copies[x] = ir.apply(_unflattened, flat, shape=tuple(weight.shape), **options)
             else:
                 copy = ir.copy_node(x.node, [build(y) for y in x.node.inputs])
@@ -219,9 +222,9 @@ class ShardedUpdate:
                     raise NoRule
                 copies[x] = numbers.setdefault(number, ir.new_input(tf.TensorSpec([], x.dtype)))
             elif x in self._kinds:
-                copies[x] = state[self._kinds[x]] = ir.new_input(_PIECE)
+                copies[x] = state[self._kinds[x]] = _piece_of(x)
             elif node.type == "UnsortedSegmentSum" and self._owners.keys().isdisjoint(node.inputs):
-                copies[x] = scattered[node] = ir.new_input(_PIECE)
+                copies[x] = scattered[node] = _piece_of(x)
             elif node.type in _RESHAPES:
                 copies[x] = build(node.inputs[0])
             else:
@@ -229,7 +232,7 @@ class ShardedUpdate:
                 require(all(y.shape.is_compatible_with(x.shape) for y in node.inputs if y in self._owners))
                 require(x.shape.num_elements() in (None, weight.shape.num_elements()))
                 copies[x] = ir.copy_node(node, [build(y) for y in node.inputs]).outputs[0]
-                copies[x].shape = _PIECE.shape
+                copies[x].shape = tf.TensorShape([None])
             return copies[x]
 
         combination, indices = Combination("Sum"), []

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from mgpu.frontends.keras.partition import graph as ir
@@ -17,7 +18,8 @@ LARGE_TABLE = 1000
 
 _READING = ("Identity", "Cast")
 _BIASES = ("BiasAdd", "AddV2")
-_PRODUCTS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
+_FLAGS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
+_PRODUCTS = (*_FLAGS, "Einsum")
 
 
 @dataclass(eq=False)
@@ -37,12 +39,14 @@ class ShardedLoss:
     """A product, a bias and a cross-entropy, whose logits never exist at once."""
 
     table: Value
+    transposed: bool
+    """Whether the script's variable has a column for each class, as a `Dense` kernel does, and not a row."""
     bias: Value | None
     targets: Value
     scales: Value | None
     """The gradient of each token's loss, in training."""
-    node: Node
-    """It takes the hidden states, and gives each token's loss and likeliest class."""
+    path: list[Node]
+    """From the cross-entropy back to the product."""
 
 
 def _logits_shape(hidden: tf.Tensor, classes: int) -> tf.Tensor:
@@ -53,6 +57,18 @@ def _reshaped_shape(before: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
     """For a reshape that keeps the last axis."""
     wanted = tf.cast(wanted, tf.int32)
     return tf.where(wanted < 0, tf.reduce_prod(before[:-1]) // -tf.reduce_prod(wanted[:-1]), wanted)
+
+
+def _class_axis(product: Node) -> int | None:
+    """Which axis of its second operand ends its result, if it multiplies the first one's last by a matrix."""
+    if product.type in _FLAGS:
+        first, second = map(product.attribute, _FLAGS[product.type])
+        return None if first else 0 if second else 1
+    operands, result = product.attribute("equation").decode().split("->")
+    hidden, _, matrix = operands.partition(",")
+    plain = hidden[:-1] == result[:-1] and hidden[-1] != result[-1] and len(matrix) == 2
+    plain &= sorted(matrix) == sorted(hidden[-1] + result[-1]) and set(matrix).isdisjoint(hidden[:-1])
+    return matrix.index(result[-1]) if plain else None
 
 
 def _breaks_ties(node: Node, x: Value) -> bool:
@@ -87,14 +103,23 @@ class Vocabulary:
             for x in node.inputs:
                 self._users[x].append(node)
         self._gathers = [node for node in step.nodes if self._is_lookup(node)]
-        self.lookups = [self._lookup(node) for node in self._gathers if self._only_gathered(node.inputs[0])]
         losses = (self._loss(node) for node in step.nodes if node.type == CROSS_ENTROPY)
         self.loss = next(filter(None, losses), None)
+        self.lookups = [self._lookup(node) for node in self._gathers if self._can_shard(node.inputs[0])]
+        self.loss_node = self._replace(self.loss) if self.loss else None
+        """It takes the hidden states, and gives each token's loss and likeliest class."""
 
     @property
     def tables(self) -> set[Value]:
         weights = [self.loss.table, self.loss.bias] if self.loss else []
         return {*(lookup.table for lookup in self.lookups), *filter(None, weights)}
+
+    def dtype(self, table: Value) -> tf.DType:
+        """The widest type in which the step reads a table."""
+        uses = [lookup.node.outputs[0] for lookup in self.lookups if lookup.table is table]
+        if self.loss and self.loss.table is table:
+            uses.append(self.loss.path[-1].inputs[0])
+        return max((x.dtype for x in uses), key=lambda dtype: dtype.size)
 
     def add_gradients(self) -> None:
         """This comes after all substitutions, since one lookup's gradient may depend on any of them."""
@@ -129,10 +154,29 @@ class Vocabulary:
         large = table.shape.rank == 2 and table.shape[0] >= LARGE_TABLE
         return by_rows and dense and large and self._has_rows_ahead(node.inputs[1])
 
-    def _only_gathered(self, x: Value) -> bool:
-        table = ir.source_of(x, _READING)
-        dtypes = {n.outputs[0].dtype for n in self._gathers if self._weight(n.inputs[0]) is table}
-        return len(dtypes) == 1 and set(self._learning_users(table)).issubset(self._gathers)
+    def _can_shard(self, x: Value) -> bool:
+        """Whether a gathered table learns only from lookups, and perhaps from a loss that is tied to it."""
+        table, loss = ir.source_of(x, _READING), self.loss
+        if loss and loss.table is table:
+            return not loss.transposed
+        return set(self._learning_users(table)).issubset(self._gathers)
+
+    def _projection(self, product: Node) -> tuple[Value, bool] | None:
+        """The first two fields of a `ShardedLoss`."""
+        if (axis := _class_axis(product)) is None:
+            return None
+        reader = ir.source_of(product.inputs[1], _READING).node
+        if reader.type == "Transpose":
+            swaps = np.array_equal(reader.inputs[1].constant(), [1, 0])  # type: ignore[arg-type]
+            if not swaps or self._learning_users(reader.outputs[0]) not in ([], [product]):
+                return None
+            axis, table = 1 - axis, self._weight(reader.inputs[0])
+        else:
+            reader, table = product, self._weight(product.inputs[1])
+        if not table or table.shape.rank != 2 or table.shape[axis] < LARGE_TABLE:
+            return None
+        others = set(self._learning_users(table)) - {reader}
+        return (table, axis == 1) if others.issubset(() if axis else self._gathers) else None
 
     def _lookup(self, gather: Node) -> ShardedLookup:
         node = ir.add_node("Lookup", [], gather.outputs, origin=gather.origin)
@@ -150,9 +194,9 @@ class Vocabulary:
             if path[-1].type not in (*_READING, *_BIASES, "Reshape", *_PRODUCTS):
                 return None
         product, targets = path[-1], entropy.inputs[1]
-        hidden, table = product.inputs[0], self._weight(product.inputs[1])
-        if not table or table.shape.rank != 2 or (classes := table.shape[1]) < LARGE_TABLE:
+        if not (projection := self._projection(product)):
             return None
+        hidden, classes = product.inputs[0], product.outputs[0].shape[-1]
         additions = [node for node in path if node.type in _BIASES]
         bias = self._weight(additions[0].inputs[1]) if len(additions) == 1 else None
         if additions and not (
@@ -160,22 +204,22 @@ class Vocabulary:
         ):
             return None
         alone = all(set(self._learning_users(node.outputs[0])).issubset(path) for node in path[1:])
-        plain = not any(map(product.attribute, _PRODUCTS[product.type]))
         reshapes = [node for node in path if node.type == "Reshape"]
-        plain &= all(
+        plain = all(
             node in self._split.facts.operands and self._last_size(node) == classes for node in reshapes
         )
         fact = self._split.facts.fact(hidden)
         rows = isinstance(fact, PerRow) and fact.axis == 0 and self._has_rows_ahead(targets)
-        if not (alone and plain and rows) or self._learning_users(table) not in ([], [product]):
+        if not (alone and plain and rows):
             return None
         scales = self._derivatives[entropy].upstream[0] if entropy in self._derivatives else None
         if isinstance(scales, Slices) or scales in self._placement.from_weights:
             return None
-        return ShardedLoss(table, bias, targets, scales, self._replace(path, classes, bool(bias)))
+        return ShardedLoss(*projection, bias, targets, scales, path)
 
-    def _replace(self, path: list[Node], classes: int, biased: bool) -> Node:
-        split, entropy, product = self._split, path[0], path[-1]
+    def _replace(self, loss: ShardedLoss) -> Node:
+        split, path = self._split, loss.path
+        entropy, product, classes = path[0], path[-1], path[-1].outputs[0].shape[-1]
         hidden, order = split.local(product.inputs[0]), product.origin.order
         specs = [tf.TensorSpec([None]), tf.TensorSpec([None], tf.int64)]
         losses, guesses = ir.add_node("Loss", [hidden], specs, origin=product.origin).outputs
@@ -184,7 +228,7 @@ class Vocabulary:
             gradient = ir.add_node("LossGradient", [losses], [hidden], origin=Origin(order, backward=True))
             split.locals[d] = ir.apply(tf.identity, *gradient.outputs)  # One block takes it for all.
         # Metrics may ask for the likeliest class and for shapes. Any other use needs the table itself.
-        pending = [(product.outputs[0], ir.apply(_logits_shape, hidden, classes=classes), not biased)]
+        pending = [(product.outputs[0], ir.apply(_logits_shape, hidden, classes=classes), not loss.bias)]
         while pending:
             x, shape, complete = pending.pop()
             for user in (user for user in self._users[x] if user.outputs):
