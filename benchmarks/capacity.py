@@ -15,7 +15,9 @@ def language_model(words: int, width: int, layers: int) -> list[str]:
 CASES = [
     ("WMT17", "nematus_wmt17", EUROPARL, 1, 4096),
     ("WMT17, float32", "nematus_wmt17", [*EUROPARL, "train.precision=float32"], 1, 4096),
+    ("WMT17", "nematus_wmt17", EUROPARL, 1, 2048),
     ("WMT17", "nematus_wmt17", EUROPARL, 4, 1536),
+    ("WMT17", "nematus_wmt17", EUROPARL, 8, 768),
     ("lstm_lm, 230,000 words", "lstm_lm", language_model(230_000, 256, 1), 4, 512),
     ("lstm_lm, 24 layers", "lstm_lm", language_model(200, 760, 24), 4, 512),
     ("lstm_lm, 150,000 words", "lstm_lm", language_model(150_000, 256, 1), 8, 256),

@@ -54,7 +54,9 @@ class Run:
     @property
     def layout(self) -> str:
         text = ",".join(f"{key}={value}" for key, value in self.plan["layout"].items())
-        return text + " along time" * self.plan["along_time"]
+        text += " along time" * self.plan["along_time"]
+        text += ", sharded weights" * (self.plan["shard"] == "weights")
+        return text + ", offload" * (self.plan["offload"] == "optimizer")
 
 
 def pinned(cores: Sequence[int], *command: object) -> list[str]:

@@ -75,6 +75,8 @@ def every_layout(ranks):
             quick = " xla=none" * (ranks > 2)  # Compiling on more ranks than cores is most of the time.
             yield from (("nematus", layout + quick), ("lstm_lm", f"{layout} split=rows"))
             yield "transformer", layout + quick
+            for model in ("nematus", "transformer") if stages < ranks else ():
+                yield model, f"{layout} shard=weights offload=optimizer recompute=attention xla=none"
             for model in SMALL if vocab == 1 else ("chatbot_rnn", "wavenet"):
                 yield model, f"{layout} split=rows xla=none"
             for model in ("lstm_lm", "chatbot_rnn") if stages > 1 else ():
@@ -85,21 +87,26 @@ SAMPLE = {
     1: [
         ("nematus", "microbatches=5 recompute=time loss_chunk=64 xla=none"),
         ("nematus", "xla=blocks"),
-        ("lstm_lm", "xla=blocks recompute=time"),
+        ("lstm_lm", "xla=blocks recompute=time offload=optimizer"),
     ],
     2: [
         ("nematus", "stages=1 vocab=1"),
+        ("transformer", "stages=1 shard=weights microbatches=2 recompute=attention xla=blocks"),
         ("lstm_lm", "stages=2 microbatches=3 split=time recompute=block"),
         *((model, "stages=1 xla=blocks") for model in SMALL),
         ("deepspeech", "stages=2 microbatches=2 split=rows recompute=time xla=none"),
         ("chatbot_rnn", "stages=2 microbatches=3 split=time"),
         ("chatbot_rnn", "stages=2 microbatches=3 split=time xla=blocks"),
     ],
-    3: [("nematus", "stages=1 vocab=3 xla=none"), ("lstm_lm", "stages=3 microbatches=4 split=rows")],
+    3: [
+        ("nematus", "stages=1 vocab=3 shard=weights offload=optimizer xla=none"),
+        ("lstm_lm", "stages=3 microbatches=4 split=rows"),
+    ],
     4: [
         ("nematus", "stages=2 vocab=2 microbatches=2 recompute=block xla=none"),
         ("lstm_lm", "stages=1 vocab=2"),
-        ("transformer", "stages=2 vocab=2 microbatches=2 xla=none"),
+        ("lstm_lm", "stages=2 microbatches=3 split=time shard=weights xla=none"),
+        ("transformer", "stages=2 vocab=2 microbatches=2 shard=weights recompute=block xla=none"),
         ("lstm_lm", "stages=2 vocab=2 microbatches=2 split=rows loss_chunk=16 xla=blocks"),
     ],
 }
@@ -176,7 +183,15 @@ def test_layouts_train_like_one_device_over_horovod(models, oracle, tmp_path, re
 def test_nccl_transport_passes_the_right_buffers(models, oracle, tmp_path):
     """Against a stand-in for NCCL on host memory. This says nothing about a real GPU."""
     path = os.pathsep.join([str(TESTS / "fakes"), os.environ["PYTHONPATH"]])
-    compare(models, oracle, tmp_path, 4, [("lstm_lm", f"{ALL_AXES} xla=none")], "nccl", PYTHONPATH=path)
+    compare(
+        models,
+        oracle,
+        tmp_path,
+        4,
+        [("lstm_lm", f"{ALL_AXES} shard=weights xla=none")],
+        "nccl",
+        PYTHONPATH=path,
+    )
 
 
 def test_an_uneven_epoch_uses_every_example_once(models, oracle):

@@ -27,6 +27,7 @@ LAYOUTS = {
     "recomputing": (1, "microbatches=2 recompute=time"),
     "data": (2, "data=2 vocab=1"),
     "vocabulary": (2, "data=2 vocab=2"),
+    "sharded": (2, "data=2 shard=weights microbatches=2"),
     "stages": (2, "stages=2 microbatches=2 split=rows recompute=block"),
     "time": (2, "stages=2 microbatches=2 split=time"),
 }
@@ -47,7 +48,7 @@ SAMPLE = [
     ("lstm_lm", "vocabulary", "A100"),
     ("wavenet", "stages", "H100"),
     ("chatbot_rnn", "time", "A100"),
-    ("lstm_lm", "data", "V100"),
+    ("lstm_lm", "sharded", "V100"),
 ]
 
 
@@ -169,7 +170,11 @@ print(model.predict(np.ones((8, 5)), verbose=0).shape)
         ("attending", [], "on 2 whole copies"),
         ("mirrored", ["--set", "parallel.xla=blocks"], "on 2 whole copies"),
         ("attending", ["--layout", "stages=2"], "stages=2"),
-        ("recurrent", ["--layout", "data=2,vocab=2"], "vocab=2"),
+        (
+            "recurrent",
+            ["--layout", "data=2,vocab=2", *sets("parallel.shard=weights", "parallel.offload=optimizer")],
+            "vocab=2",
+        ),
     ],
 )
 def test_a_script_trains_on_the_gpus_and_its_own_process_leaves_them_alone(tmp_path, model, flags, way):

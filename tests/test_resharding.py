@@ -44,7 +44,11 @@ def random_plan(chance, chain):
     layout = Layout(data, stages, vocab, int(chance.integers(1, 4)), bool(chance.integers(2)))
     places = np.sort(chance.integers(stages, size=len(chain.links))).tolist()
     stage_of = {link.name: places.pop(0) for link in chain.links}
-    return Plan.model_construct(layout=layout, stage_of=stage_of, xla="none", piece=1024)
+    storage = {
+        "shard": chance.choice(["optimizer", "weights"]),
+        "offload": chance.choice(["none", "optimizer"]),
+    }
+    return Plan.model_construct(layout=layout, stage_of=stage_of, xla="none", piece=1024, **storage)
 
 
 @pytest.mark.parametrize("seed", range(8))

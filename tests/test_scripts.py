@@ -24,20 +24,34 @@ EXAMPLES = [
 ]
 """These are in the manner of Keras's public examples and guides, as are two of the `strategy` scripts."""
 APART = {"several", "drawn", "deep_models", "hub_models", "large_model", "with_horovod", "on_logical_devices"}
-APART |= {"strategy_fit", "strategy_loop", "strategy_unusual", *EXAMPLES[0], *EXAMPLES[1]}
+APART |= {
+    "tied_tables",
+    "stored_in_bfloat16",
+    "strategy_fit",
+    "strategy_loop",
+    "strategy_unusual",
+    *EXAMPLES[0],
+    *EXAMPLES[1],
+}
 """These have tests of their own."""
 ROWS_ONLY = {"custom_step", "dcgan", "own_loop_gan", "teacher"}
 GATHERING = {"pairs", "mixing_rows", "captcha", "unusual_steps", "dcgan", "own_loop_gan", "habits"}
 """These have an operation that needs the whole batch."""
 NAMES = sorted({path.stem for path in SCRIPTS.glob("*.py")} - APART)
 GROUPS = 3
+SHARDED = (
+    "--cpus 3 --layout data=3,microbatches=2 --set parallel.shard=weights --set parallel.offload=optimizer"
+)
+SHARDED += " --set parallel.recompute=attention"
 PINNED = [
     "--cpus 3 --layout data=3,microbatches=2",
     "--cpus 2 --layout stages=2,microbatches=2 --set parallel.recompute=block",
+    SHARDED,
 ]
 MATRIX = [
     "--cpus 1",
     "--cpus 3",
+    "--cpus 4 --layout data=2,stages=2,microbatches=2 --set parallel.shard=weights",
     "--cpus 4 --layout data=2,stages=2 --set parallel.xla=none",
     "--cpus 2 --layout microbatches=3 --set parallel.recompute=time",
 ]
@@ -90,6 +104,14 @@ def test_large_tables_are_sharded_and_parts_without_rows_count_for_nothing(tmp_p
     notes = assert_as_in_python(tmp_path, flags, "two_layers", "small_gpt", "seq2seq")
     assert notes.count("vocab=3,microbatches=2, float32, loss in chunks") == 3
     assert "whole batch" not in notes
+
+
+def test_tied_tables_and_bfloat16_variables_are_sharded_too(tmp_path):
+    flags = SHARDED.replace("data=3", "data=3,vocab=3")
+    notes = assert_as_in_python(tmp_path, flags, "tied_tables", "stored_in_bfloat16")
+    assert notes.count("sharded weights") == notes.count("loss in chunks") == 5
+    assert notes.count("attention's scores") == 3
+    assert "whole batch" not in notes and "host's processor" not in notes
 
 
 def test_deep_models_are_cut_into_even_stages(tmp_path):

@@ -137,7 +137,7 @@ def test_horovod_moves_a_large_buffer_on_a_gpu_in_one_call(findings):
     [
         (2, "data=2 vocab=1 microbatches=2"),
         (2, "stages=2 microbatches=3"),
-        (2, "data=2 vocab=2"),
+        (2, "data=2 vocab=2 shard=weights microbatches=2"),
         (8, "data=4 stages=2 vocab=2 microbatches=2"),
     ],
 )

@@ -96,7 +96,10 @@ def _one_step(timeline: Trace) -> str:
 def _summary(record: Record) -> str:
     plan, (step, loss, _, _), (_, _, count, seconds) = record.plan, record.training[-1], record.steady.sum(0)
     if isinstance(plan, Report):
-        way, predicted = ", ".join([plan.precision, str(plan.layout), *plan.savings]), f"; the plan said {plan.step_seconds:.3g} s"
+        way, predicted = (
+            ", ".join([plan.precision, str(plan.layout), *plan.savings]),
+            f"; the plan said {plan.step_seconds:.3g} s",
+        )
     else:
         way, predicted = f"trained {escape(plan.description)}", ""
     return (
