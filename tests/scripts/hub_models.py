@@ -1,4 +1,6 @@
-"""KerasHub's encoder layers under a padding mask, and three of its task models."""
+"""KerasHub's encoder layers under a padding mask, and four of its task models."""
+
+import tempfile
 
 import keras
 import numpy as np
@@ -27,7 +29,17 @@ train(keras.Model(tokens, keras.layers.Dense(2)(x[:, 0]), name="encoder"), ids, 
 sizes = {"vocabulary_size": 1000, "num_layers": 1, "hidden_dim": 8, "intermediate_dim": 16, "dropout": 0}
 x, following = {"token_ids": ids, "padding_mask": real}, np.roll(ids, -1, axis=1)
 backbone = models.GPT2Backbone(num_heads=2, max_sequence_length=8, **sizes)
-train(models.GPT2CausalLM(backbone, name="gpt2"), x, following, sample_weight=real)
+train(gpt2 := models.GPT2CausalLM(backbone, name="gpt2"), x, following, sample_weight=real)
+results["gpt2 evaluated loss"] = gpt2.evaluate(x, following, sample_weight=real, verbose=0)
+results["gpt2 predictions"] = gpt2.predict(x, verbose=0)[..., ::100]
+gpt2.compile(sampler="greedy")
+results["gpt2 generated"] = gpt2.generate(x, stop_token_ids=None)["token_ids"]
+with tempfile.TemporaryDirectory() as folder:
+    gpt2.save(path := f"{folder}/gpt2.keras")
+    results["gpt2 saved"] = np.concatenate([w.ravel() for w in keras.saving.load_model(path).get_weights()])
+
+backbone = models.GemmaBackbone(num_query_heads=2, num_key_value_heads=1, head_dim=4, **sizes)
+train(models.GemmaCausalLM(backbone, name="gemma"), x, following, sample_weight=real)
 
 backbone = models.LlamaBackbone(num_query_heads=2, num_key_value_heads=1, **sizes)
 backbone.enable_lora(rank=2)

@@ -19,6 +19,9 @@ from mgpu.units import MIB
 
 _HOLES = 0.08
 """The share of short-lived memory that is free, but in pieces too small to use."""
+_GATHERED_ROUNDING, _MOVED_ROUNDING = 1.25, 0.08
+"""What the allocator's rounding adds under sharded weights: to the few large buffers that come and go, and to
+the optimizer's state, which each update moves into the holes that they leave. Both are fitted."""
 _DRAW_COPIES = 6
 """Of a weight while it is drawn, for an orthogonal matrix."""
 
@@ -177,7 +180,9 @@ class _Walk:
         """A backward pass may be `joined` with the pass for the weights."""
         choice, link = self._choice, self._choice.problem.profile.links[index]
         reads_weights = link.kind == "block" and choice.passes(index)[number].reads_weights
-        before = self._now() + self._gathering.extra(index, number, reads_weights, joined)
+        before = self._now() + _GATHERED_ROUNDING * self._gathering.extra(
+            index, number, reads_weights, joined
+        )
         if link.kind != "block":
             kept = (link.gradient_writes, link.gradient_reads, [])[number]
             self._pinned[index] = [*map(gradient_name, kept)]
@@ -245,4 +250,6 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMem
     drawing = 4 * _DRAW_COPIES * max((x.bucket.drawn for x in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))
+    if any(x.sharded for x in buckets):
+        peak += _MOVED_ROUNDING * lasting[2]
     return StageMemory(*lasting, int(stored), int(peak - stored))
