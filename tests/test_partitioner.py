@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+from mgpu.engine.backward_split import trace
 from mgpu.engine.collectives import Collectives
 from mgpu.engine.graph_chain import FIRST_ROW, ROW_COUNTS, SHARE
 from mgpu.engine.layout import Layout
@@ -281,6 +282,40 @@ def test_a_large_projection_is_sharded_unless_something_needs_its_logits(
     assert EXTERNAL.encode() not in b"".join(
         x.graph.definition for x in work.chain.links if hasattr(x, "graph")
     )
+
+
+class Attending(keras.Layer):
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.dense = attend, layers.Dense(4)
+
+    def call(self, x, training=None):
+        x = self.dense(ops.reshape(x, (-1, LENGTH, 4)))
+        return x + self.attend(x, x)
+
+
+LENGTH = 3
+ATTENTIONS = {
+    "multi-head": lambda: layers.MultiHeadAttention(2, 5, dropout=0.2),
+    "causal": lambda: functools.partial(layers.MultiHeadAttention(2, 5), use_causal_mask=True),
+    "grouped": lambda: layers.GroupQueryAttention(5, 4, 2),
+    "by hand": lambda: (
+        lambda q, v: tf.nn.dropout(tf.nn.softmax(tf.matmul(q, v, adjoint_b=True) / 2), 0.1) @ v
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_need_not_keep_its_scores(name):
+    chain = engine_work("sgd", Attending(ATTENTIONS[name]()), layers.Dense(1), targets=[1]).chain
+    graphs = [trace(chain, link, "none", fuse=False) for link in chain.links if hasattr(link, "graph")]
+
+    def stored_scores(way):
+        stored = [x for graph in graphs for x in graph.parts(way)[0].fetches]
+        return [x for x in stored if x.shape.rank and list(x.shape).count(LENGTH) > 1]
+
+    assert stored_scores("none")
+    assert not stored_scores("attention")
 
 
 def test_a_step_with_two_gradients_is_split_by_rows_only():

@@ -1,14 +1,16 @@
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from helpers import TINY_LM, mgpu, planner, records, sets, write_corpus
+from helpers import TESTS, TINY_LM, mgpu, planner, records, sets, write_corpus
 from mgpu.errors import InputError
 from mgpu.plan.search import _balanced
 from mgpu.units import GIB, MIB
 
+TRANSFORMER = str(TESTS.parent / "examples" / "transformer" / "recipe.yaml")
 WMT17 = ["nematus_wmt17", *sets("train.precision=float32")]
 
 
@@ -58,16 +60,45 @@ def test_a_model_far_larger_than_this_machine_is_planned_without_being_built():
     assert plan["parameters"] > 60e9 and plan["fits"] and plan["layout"]["vocab"] > 1
 
 
+DEEP = ["model.width=512", "model.depth=8", "train.precision=float32"]
+"""Its weights take 96 MiB, and four times that with their gradients and Adam's moments."""
+
+
+def test_weights_are_sharded_and_the_optimizer_offloaded_only_as_memory_runs_short():
+    def storage(devices, mib, *pins):
+        plan = planner(TRANSFORMER, [*DEEP, "parallel.stages=1", *pins], devices, mib * MIB).plan()
+        return plan.shard, plan.offload, plan.fits
+
+    assert storage(1, 2048) == storage(4, 2048) == ("optimizer", "none", True)
+    assert storage(1, 320) == ("optimizer", "optimizer", True)
+    assert storage(1, 320, "parallel.offload=none") == ("optimizer", "none", False)
+    assert storage(4, 240, "parallel.offload=none") == ("weights", "none", True)
+
+
+def test_nothing_is_offloaded_to_a_host_without_room_for_it():
+    roomy = planner(TRANSFORMER, DEEP, 1, 320 * MIB)
+    assert roomy.plan().fits
+    assert not roomy.on(replace(roomy.hardware, host_memory=400 * MIB)).plan().fits
+
+
+def test_more_devices_are_proposed_only_where_they_would_help():
+    weighty = planner(TRANSFORMER, [*DEEP, "parallel.offload=none"], 1, 200 * MIB).plan()
+    assert any("--cpus" in remedy for remedy in weighty.remedies)
+    # One example's activations in one block are too large, and no layout divides those.
+    long = planner(TRANSFORMER, [*DEEP, "data.length=4096"], 1, 200 * MIB).plan()
+    assert not long.fits and not any("--cpus" in remedy for remedy in long.remedies)
+
+
 def test_when_nothing_fits_each_remedy_does():
     model = ["lstm_lm", *sets("model.embedding_size=1024", "train.precision=float32")]
-    message = mgpu("launch", *model, "--cpus", 1, "--memory", "1GiB", status=2).stderr
+    message = mgpu("launch", *model, "--cpus", 1, "--memory", "640MiB", status=2).stderr
     assert "output_projection/rows" in message and "the instance g" in message
     ranks, override = re.search(r"--cpus (\d+)", message)[1], re.search(r"--set (model\S+)", message)[1]
-    memory = re.search(r"([\d.]+ GiB) of memory", message)[1]
+    memory = re.search(r"([\d.]+ [MG]iB) of memory", message)[1]
     for remedy in (
-        ["--cpus", ranks, "--memory", "1GiB"],
+        ["--cpus", ranks, "--memory", "640MiB"],
         ["--memory", memory],
-        ["--memory", "1GiB", "--set", override],
+        ["--memory", "640MiB", "--set", override],
     ):
         assert json.loads(mgpu("plan", *model, *remedy, "--json").stdout)["fits"]
 

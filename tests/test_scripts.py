@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from helpers import records
 from scripting import (
     SCRIPTS,
     assert_as_in_python,
@@ -195,10 +196,33 @@ finally:
 
 
 def test_a_subclassed_model_with_batch_normalisation_trains_on_devices_that_cannot_hold_it(tmp_path):
-    words = ["--cpus", 2, "--memory", "240MiB", script(tmp_path, WIDE), "--", "all", "adam", 4, "normalised"]
-    result = launch(tmp_path, *words)
+    flags = ["--cpus", 2, "--memory", "240MiB", "--layout", "stages=2"]
+    result = launch(tmp_path, *flags, script(tmp_path, WIDE), "--", "all", "adam", 4, "normalised")
     assert "trains with data=1,stages=2" in result.stderr
     assert "out of memory" not in result.stderr
+
+
+USING = """
+found = [model.evaluate(x, x[:, 0], verbose=0), *model.predict(x, verbose=0)[:, 0]]
+model.save_weights("wide.weights.h5")
+model.set_weights([0 * w for w in model.get_weights()])
+model.load_weights("wide.weights.h5")
+np.testing.assert_allclose(found[1:], model(x)[:, 0], rtol=1e-4)
+np.testing.assert_allclose(found[0], model.evaluate(x, x[:, 0], verbose=0), rtol=1e-6)
+"""
+
+
+def test_no_device_holds_a_whole_model_to_train_evaluate_predict_or_save(tmp_path):
+    """The weights take 80 MiB."""
+    flags = ["--cpus", 3, "--memory", "64MiB", "--layout", "data=3"]
+    result = launch(tmp_path, *flags, script(tmp_path, WIDE + USING), "--", "last", "adam", 5)
+    assert "sharded weights" in result.stderr
+    assert "out of memory" not in result.stderr and "host's processor" not in result.stderr
+    plan, steps = (
+        json.loads((tmp_path / "runs/train/plan.json").read_text()),
+        records(tmp_path / "runs/train"),
+    )
+    assert max(steps[-1]["peak_bytes"]) <= max(plan["peak_bytes"])
 
 
 def test_frozen_weights_cost_no_gradient_and_no_state(tmp_path):

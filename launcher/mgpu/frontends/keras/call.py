@@ -21,6 +21,7 @@ from mgpu.frontends.keras.partition.split_step import EngineWork, SplitStep
 from mgpu.frontends.keras.request import Halt
 from mgpu.frontends.keras.session import Session
 from mgpu.frontends.keras.workload import ScriptWorkload
+from mgpu.limits import available_memory
 from mgpu.model import Fields
 from mgpu.plan.planner import Planner
 from mgpu.plan.report import Report
@@ -126,7 +127,11 @@ class SplitCall:
     def _witness(self, batch: Batch, more: list[tf.Tensor]) -> None:
         assert self._resident is not None
         is_split = self.trains and self._chooser.divides and not self._session.request.dry_run
-        if is_split and self._resident.step.repeatable and not self._agrees(batch, more):
+        footprint = self._chooser.footprint
+        has_room = (
+            footprint.total + footprint.state < available_memory()
+        )  # The trial runs the whole step here.
+        if is_split and has_room and self._resident.step.repeatable and not self._agrees(batch, more):
             self._session.note(
                 f"The split step of {self._name} differs from its own, so it is not split. "
                 "Please report this."

@@ -72,7 +72,9 @@ def choose_cuts(
     done = np.concatenate([[0], np.cumsum(work / work.sum() + sizes / sizes.sum()) / 2])
     count = min(MOST_BLOCKS, max(2 * devices, int(sizes.sum() // _WEIGHTS_IN_A_BLOCK)))
     weighty = np.flatnonzero(sizes)
-    count = max(count, min(int(4 * sizes.sum() * _BLOCKS_IN_MEMORY / memory), _MOST_SMALL_BLOCKS))
+    # It grows in large steps, so that a little more memory seldom changes the cuts, and with them the plan.
+    while count < min(4 * sizes.sum() * _BLOCKS_IN_MEMORY / memory, _MOST_SMALL_BLOCKS):
+        count *= 2
     options = [
         place
         for before, after in itertools.pairwise(weighty)
