@@ -1,6 +1,7 @@
 """Models that are larger than a device: how large they get, and what sharding their weights costs.
 
 `growth` finds the deepest Transformer that the planner accepts on 1, 4 and 8 devices, and trains it.
+`billion` compares a plan for an instance with launches. Run it on four T4s, or on four null ones.
 `speed [SCRIPT]` needs PyTorch and an otherwise idle machine. The script takes a precision, and ends its output
 with a number and "tokens/s".
 """
@@ -48,6 +49,17 @@ def growth() -> None:
         row(devices, depth, f"{count:,}", f"{count / alone:.2f}", run.layout, *peaks, run.retried)
 
 
+def billion() -> None:
+    model = ["model.width=2048", "model.depth=20", "train.batch_size=16", "data.length=512"]
+    table("Parameters", "Layout", "Peak", "Planned for g4dn.12xlarge", "Planned / peak")
+    for pins in ([], ["parallel.shard=weights", "parallel.stages=1"]):
+        command = mgpu("plan", RECIPE, [*model, *pins], "--instance", "g4dn.12xlarge", "--json")
+        planned = max(json.loads(subprocess.run(command, capture_output=True).stdout)["peak_bytes"])
+        run = launch(RECIPE, [*model, *pins], 3, "--gpus", 4)
+        peaks = (f"{figure / MIB:.0f} MiB" for figure in (max(run.peaks), planned))
+        row(f"{run.plan['parameters']:,}", run.layout, *peaks, f"{planned / max(run.peaks):.2f}")
+
+
 def tokens_per_second(script: Path, precision: str, shard: str) -> float:
     flags = ["--cpus", 2, "--layout", "data=2", "--set", f"parallel.shard={shard}"]
     command = pinned(CORES, sys.executable, "-m", "mgpu", "launch", *flags, script, "--", precision)
@@ -67,4 +79,4 @@ def speed(script: str | Path = PEERS / "stock_transformer.py") -> None:
 
 
 if __name__ == "__main__":
-    {"growth": growth, "speed": speed}[sys.argv[1]](*sys.argv[2:])
+    {"growth": growth, "billion": billion, "speed": speed}[sys.argv[1]](*sys.argv[2:])

@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 
 KINDS = {
     "V100": Kind("Tesla V100-SXM2-16GB", "7.0", 16384),
+    "T4": Kind("Tesla T4", "7.5", 15360),
     "A100": Kind("NVIDIA A100-SXM4-40GB", "8.0", 40960),
     "H100": Kind("NVIDIA H100 80GB HBM3", "9.0", 81559),
 }

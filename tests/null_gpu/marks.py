@@ -23,7 +23,7 @@ def mark(text: str) -> None:
 def _mark_promises(module: ModuleType) -> None:
     from mgpu.comm.addresses import address
 
-    numbers, receives = itertools.count(), weakref.WeakKeyDictionary()
+    numbers, futures = itertools.count(), weakref.WeakKeyDictionary()
     queued = [-1]
 
     def queue(kind: str) -> int:
@@ -31,16 +31,16 @@ def _mark_promises(module: ModuleType) -> None:
         mark(f"queued {kind}")
         return queued[0]
 
+    def noted(number, future):
+        futures[future] = number
+        return future
+
     class MarkingWorld(module.World):
         def start_reduce_scatter(self, ranks, whole, part):
-            if len(ranks) > 1:
-                queue("collective")
-            return super().start_reduce_scatter(ranks, whole, part)
+            return noted(queue("collective"), super().start_reduce_scatter(ranks, whole, part))
 
         def start_all_gather(self, ranks, whole, part):
-            if len(ranks) > 1:
-                queue("collective")
-            return super().start_all_gather(ranks, whole, part)
+            return noted(queue("collective"), super().start_all_gather(ranks, whole, part))
 
         def send(self, peer, tensors):
             number = queue("send")
@@ -49,12 +49,10 @@ def _mark_promises(module: ModuleType) -> None:
             super().send(peer, tensors)
 
         def receive(self, peer):
-            number, future = queue("receive"), super().receive(peer)
-            receives[future] = number
-            return future
+            return noted(queue("receive"), super().receive(peer))
 
         def finish(self, last=None, kind="communication"):
             super().finish(last, kind)
-            mark(f"finished {queued[0] if last is None else receives[last]}")
+            mark(f"finished {queued[0] if last is None else futures[last]}")
 
     module.World = MarkingWorld

@@ -45,7 +45,9 @@ class _Transfer:
     header: MPI.Request | None = None
     """Only a send has one."""
     arrival: Future[Named] | None = None
-    """It names the transfer for `finish`. That of a receive gets the tensors."""
+    """Only a receive has one."""
+    future: Future[Any] | None = None
+    """It names a receive or a collective for `finish`."""
     ready: Event | None = None
     barrier: MPI.Request | None = None
     ended: Event | None = None
@@ -97,7 +99,7 @@ class StreamQueue:
         self, hosts: MPI.Intracomm, call: Callable[..., None], tensors: list[tf.Tensor]
     ) -> Future[Any]:
         future = Future[Any]()
-        self._put(_Transfer(hosts, lambda both: call(*both), arrival=future), tensors)
+        self._put(_Transfer(hosts, lambda both: call(*both), future=future), tensors)
         return future
 
     def send(self, peer: int, tensors: Named) -> None:
@@ -108,7 +110,7 @@ class StreamQueue:
     def receive(self, peer: int) -> Future[Named]:
         hosts, channel = self._groups[pair(self._world.rank, peer)]
         arrival = Future[Named]()
-        transfer = _Transfer(hosts, channel.receive, arrival=arrival)
+        transfer = _Transfer(hosts, channel.receive, arrival=arrival, future=arrival)
         self._unallocated.append((peer, transfer))
         self._put(transfer, None)
         return arrival
@@ -186,7 +188,7 @@ class StreamQueue:
             self._stream.recycle(transfer.ready, transfer.ended)
 
     def finish(self, last: Future[Any] | None) -> None:
-        wanted = (t for t in reversed(self._unfinished) if last is None or t.arrival is last)
+        wanted = (t for t in reversed(self._unfinished) if last is None or t.future is last)
         if (final := next(wanted, None)) is None:
             return
 
@@ -200,7 +202,7 @@ class StreamQueue:
             self._stream.hold_tensorflow(final.ended)
         while final in self._unfinished:
             transfer = self._unfinished.popleft()
-            transfer.tensors, transfer.arrival = (), None
+            transfer.tensors, transfer.arrival, transfer.future = (), None, None
 
     def drain(self) -> None:
         def ended() -> bool:

@@ -235,12 +235,13 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMem
     effects = {"forward": split.forward(), "backward": split.backward([1]), "weights": split.backward([2])}
     effects["backward+weights"] = joined.backward([1, 2])
     held: Counter[int] = Counter()
-    peak = stored = 0.0
+    peak = stored = total = 0.0
     for action, micro, _ in program:
         if action in effects:
-            peak = max(peak, held.total() - held[micro] + effects[action].peak)
+            others = total - held[micro]
             held[micro] = int(effects[action].after)
-            stored = max(stored, held.total())
+            total = others + held[micro]
+            peak, stored = max(peak, others + effects[action].peak), max(stored, total)
     span = choice.spans[stage]
     peak += split.size(choice.crossing(span.start)) + split.size(choice.crossing(span.stop))  # In transit.
 

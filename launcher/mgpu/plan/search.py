@@ -48,13 +48,24 @@ class Estimate:
         programs = schedule.programs(self.costs, self.choice.layout.microbatches, self.choice.along_time)
         return [memory.estimate(self.choice, stage, program) for stage, program in enumerate(programs)]
 
+    @functools.cached_property
+    def least_needed(self) -> int:
+        """A quick lower bound, from the first stage alone and without a simulation of the schedule."""
+        layout = self.choice.layout
+        ahead = layout.microbatches if self.choice.along_time else min(layout.stages, layout.microbatches)
+        program = [schedule.Instruction("forward", micro) for micro in range(ahead)]
+        if layout.stages == 1:
+            program.append(schedule.Instruction("backward+weights", 0))
+        return memory.estimate(self.choice, 0, program).needed
+
     @property
     def needed(self) -> int:
         return max(stage.needed for stage in self.memories)
 
     @property
     def fits(self) -> bool:
-        return self.needed <= self.choice.problem.memory
+        limit = self.choice.problem.memory
+        return self.least_needed <= limit and self.needed <= limit
 
 
 def _balanced(weights: np.ndarray, parts: int) -> tuple[int, ...]:
@@ -155,12 +166,16 @@ def _fastest(problem: Problem, storages: list[list[Choice]]) -> Estimate | None:
 
 def _leanest(storages: list[list[Choice]]) -> Estimate:
     leanest: Estimate | None = None
-    for placement in sorted((choice for placements in storages for choice in placements), key=_state):
+    # An offload changes nothing else, and where there is one it comes last.
+    by_sharding = {placements[0].storage.shard: placements for placements in storages}
+    for placement in sorted(itertools.chain(*by_sharding.values()), key=_state):
         if leanest and _state(placement) >= leanest.needed:
             break
-        for family in sorted(_candidates([placement]), key=lambda family: family[0].least_seconds):
-            if leanest is None or family[-1].needed < leanest.needed:
-                leanest = family[-1]
+        for estimate in sorted((x[-1] for x in _candidates([placement])), key=lambda x: x.least_needed):
+            if leanest and estimate.least_needed >= leanest.needed:
+                break
+            if leanest is None or estimate.needed < leanest.needed:
+                leanest = estimate
     assert leanest is not None
     return leanest
 
