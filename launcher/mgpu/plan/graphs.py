@@ -23,6 +23,8 @@ _KERNELS = ("PartitionedCall", "StatefulPartitionedCall")
 _PRODUCTS = ("MatMul", "BatchMatMulV2")
 _REDUCTIONS = ("Sum", "Mean", "Max")
 _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "StopGradient", "TensorListSetItem")
+_RANDOM_WORDS = "StatelessRandomUniformFullIntV2"
+"""A script's noise draws a few more than it uses, which would hide how their number grows with the batch."""
 _ARGUMENTS_PER_LAUNCH = 8
 """Passing this many arguments to a kernel costs as much as launching it."""
 _KERNEL_SCRATCH = 8
@@ -176,6 +178,8 @@ def _reduced(kernel: tf.Operation) -> list[int]:
 
 
 def _elements(x: tf.Tensor | tf.TensorSpec) -> int:
+    if isinstance(x, tf.Tensor) and x.op.type == _RANDOM_WORDS:
+        x = next((op.outputs[0] for op in x.consumers() if op.type in ("Slice", "GatherV2")), x)
     return math.prod(size or 1 for size in x.shape) if x.shape.rank else 1
 
 

@@ -55,11 +55,11 @@ def _uniform(words: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(tf.bitwise.bitwise_and(words, tf.constant(scale - 1, tf.uint32)), tf.float32) * (1 / scale)
 
 
-def _normal(words: tf.Tensor) -> tf.Tensor:
-    """By Box and Muller's method, which makes two numbers from two."""
-    first, second = tf.unstack(tf.reshape(_uniform(words, tf.float32), [-1, 2]), axis=1)
+def _normal(words: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """The numbers at these places, by Box and Muller's method, which makes two from each pair of words."""
+    first, second = (_uniform(tf.gather(words, places // 2 * 2 + i), tf.float32) for i in (0, 1))
     radius, angle = tf.sqrt(-2 * tf.math.log(tf.maximum(first, 1e-7))), 2 * math.pi * second
-    return tf.reshape(tf.stack([radius * tf.sin(angle), radius * tf.cos(angle)], 1), [-1])
+    return radius * tf.where(tf.equal(places % 2, 0), tf.sin(angle), tf.cos(angle))
 
 
 def draw(
@@ -78,6 +78,9 @@ def draw(
     words = tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=[(count // _BLOCK + 2) * _BLOCK], key=key, counter=counter, alg=_PHILOX, dtype=tf.uint32
     )
-    numbers = _uniform(words, dtype) if kind == "StatelessRandomUniformV2" else _normal(words)
-    own = tf.slice(numbers, [tf.cast(start % _BLOCK, tf.int32)], [count])
+    # The spare words go at once, since the planner can read only sizes that are multiples of the rows.
+    if kind == "StatelessRandomUniformV2":
+        own = _uniform(tf.slice(words, [tf.cast(start % _BLOCK, tf.int32)], [count]), dtype)
+    else:
+        own = _normal(words, start % _BLOCK + tf.range(tf.cast(count, tf.int64)))
     return tf.cast(tf.reshape(own, shape), dtype)
