@@ -71,11 +71,11 @@ def tokens_per_second(script: Path, precision: str, shard: str) -> float:
 
 
 def speed(script: str | Path = PEERS / "stock_transformer.py") -> None:
-    table("Tokens/s on 2 ranks", "Sharded weights", "Unsharded", "PyTorch FSDP2", "Of unsharded", "x FSDP2")
+    table("Tokens/s on 2 ranks", "Sharded weights", "Unsharded", "FSDP2", "FSDP2, 16-bit output layer")
     for precision in PRECISIONS:
         ours = [tokens_per_second(Path(script).resolve(), precision, x) for x in ("weights", "optimizer")]
-        theirs = peer("torch_transformer.py", "fsdp", precision)
-        row(precision, *map(round, [*ours, theirs]), f"{ours[0] / ours[1]:.0%}", f"{ours[0] / theirs:.2f}")
+        ways = ["same"] if precision == "float32" else ["same", "fastest"]
+        row(precision, *map(round, [*ours, *(peer("torch_transformer.py", way, precision) for way in ways)]))
 
 
 if __name__ == "__main__":

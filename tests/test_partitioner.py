@@ -318,6 +318,27 @@ def test_attention_need_not_keep_its_scores(name):
     assert not stored_scores("attention")
 
 
+class Tied(keras.Model):
+    def __init__(self, lookup_policy):
+        super().__init__()
+        self.table = layers.Embedding(1000, 4, dtype=lookup_policy)
+
+    def call(self, ids):
+        hidden, table = ops.tanh(self.table(ids)), tf.convert_to_tensor(self.table.embeddings.value)
+        return tf.matmul(tf.cast(hidden, tf.bfloat16), tf.cast(table, tf.bfloat16), transpose_b=True)
+
+
+@pytest.mark.parametrize(("policy", "stored"), [("mixed_bfloat16", tf.bfloat16), ("float32", tf.float32)])
+def test_a_tied_table_is_stored_in_the_narrowest_type_that_all_its_users_round_it_to(policy, stored):
+    model, spec = Tied(policy), tf.TensorSpec([None, 3], tf.int32)
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model(np.zeros((1, 3), np.int32))
+    _, step, with_rows = lowered(lambda x, y: model.train_step((x, y)), spec, spec)
+    links = on_the_engine(step, with_rows, set(), lambda variable: variable.name, RANKS).work.chain.links
+    lookup, loss = (next(link for link in links if isinstance(link, kind)) for kind in (Lookup, Loss))
+    assert lookup.table == loss.layer.table and lookup.table.rows.dtype == stored
+
+
 def test_a_step_with_two_gradients_is_split_by_rows_only():
     weight = tf.Variable(MATRIX)
 

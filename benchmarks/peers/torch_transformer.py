@@ -1,6 +1,8 @@
-"""The model of stock_transformer.py under PyTorch's FSDP2 on two ranks. Arguments: `fsdp`, and a precision.
+"""The model of stock_transformer.py under PyTorch's FSDP2 on two ranks. Arguments: a way, and a precision.
 
 Started by mpirun. Prints tokens/s. Each layer is a unit of sharding, as PyTorch's documentation advises.
+Inside a model, Keras's `ReversibleEmbedding` always projects in float32, and so does the way `same`. The way
+`fastest` projects in the given precision.
 """
 
 import os
@@ -39,7 +41,8 @@ class Transformer(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = self.stack(nn.functional.embedding(ids, self.words) + self.places)
-        return nn.functional.linear(self.norm(x), self.words)
+        dtype = torch.float32 if sys.argv[1] == "same" else x.dtype
+        return nn.functional.linear(self.norm(x).to(dtype), self.words.to(dtype))
 
 
 rank = int(os.environ["OMPI_COMM_WORLD_RANK"])

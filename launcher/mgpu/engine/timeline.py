@@ -78,5 +78,9 @@ def _device() -> str:
     return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
 
 
+def reset_peak() -> None:
+    tf.config.experimental.reset_memory_stats(_device())
+
+
 def peak_bytes() -> int:
     return tf.config.experimental.get_memory_info(_device())["peak"]

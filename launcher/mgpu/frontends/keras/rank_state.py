@@ -17,7 +17,7 @@ from mgpu.engine.graph_chain import SHARE
 from mgpu.engine.layout import Plan
 from mgpu.engine.program import Program
 from mgpu.engine.subgraphs import Part, Subgraphs
-from mgpu.engine.timeline import Timeline, peak_bytes
+from mgpu.engine.timeline import Timeline, peak_bytes, reset_peak
 from mgpu.engine.traced_rule import TracedRule
 from mgpu.frontends.keras.partition.split_step import EngineWork, WholeCopies
 from mgpu.frontends.keras.wire import StepAnswer
@@ -46,6 +46,7 @@ class RankState:
         self._store: Any = None
         self._rule: Any = None
         gc.collect()  # Traced functions refer back to their owners, and would keep their device memory.
+        reset_peak()  # What follows has a plan of its own.
 
     def rates(self, precision: str) -> Rates | None:
         return measure(tf.as_dtype(precision)) if self._world.rank == 0 else None

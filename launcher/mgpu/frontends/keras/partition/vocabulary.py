@@ -1,6 +1,7 @@
 """Recognising what the engine can shard: a large embedding, and a large product under cross-entropy."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from mgpu.frontends.keras.partition.facts import PerRow, Sizes
 from mgpu.frontends.keras.partition.graph import Node, Origin, Value
 from mgpu.frontends.keras.partition.lowering import CROSS_ENTROPY, Derivative, Slices, Step
 from mgpu.frontends.keras.partition.placement import Placement
+from mgpu.frontends.keras.partition.propagation import SHAPE_READERS
 from mgpu.frontends.keras.partition.rows import RowSplit
 
 LARGE_TABLE = 1000
@@ -115,11 +117,24 @@ class Vocabulary:
         return {*(lookup.table for lookup in self.lookups), *filter(None, weights)}
 
     def dtype(self, table: Value) -> tf.DType:
-        """The widest type in which the step reads a table."""
-        uses = [lookup.node.outputs[0] for lookup in self.lookups if lookup.table is table]
+        """The widest type in which the step reads a table.
+
+        Under mixed precision, Keras looks rows up in float32 and then rounds them. A loss that shares the
+        table would run at half its speed in that type.
+        """
+        rows = [node.outputs[0] for node in self._gathers if self._weight(node.inputs[0]) is table]
+        types = [x.dtype for x in rows]
         if self.loss and self.loss.table is table:
-            uses.append(self.loss.path[-1].inputs[0])
-        return max((x.dtype for x in uses), key=lambda dtype: dtype.size)
+            types = [self.loss.path[-1].inputs[0].dtype, *(t for x in rows for t in self._types_used(x))]
+        return max(types, key=lambda dtype: dtype.size)
+
+    def _types_used(self, x: Value) -> Iterator[tf.DType]:
+        """The type in which each of its users needs a value."""
+        for user in self._users[x]:
+            if user.type == "Identity":
+                yield from self._types_used(user.outputs[0])
+            elif user.type not in SHAPE_READERS:
+                yield user.outputs[0].dtype if user.type == "Cast" else x.dtype
 
     def add_gradients(self) -> None:
         """This comes after all substitutions, since one lookup's gradient may depend on any of them."""
