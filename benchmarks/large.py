@@ -2,8 +2,8 @@
 
 `growth` finds the deepest Transformer that the planner accepts on 1, 4 and 8 devices, and trains it.
 `billion` compares a plan for an instance with launches. Run it on four T4s, or on four null ones.
-`speed [SCRIPT]` needs PyTorch and an otherwise idle machine. The script takes a precision, and ends its output
-with a number and "tokens/s".
+`speed [SCRIPT]` needs PyTorch and an otherwise idle machine. The script takes a precision, and ends its
+output with a number and "tokens/s".
 """
 
 import json

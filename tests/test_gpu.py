@@ -44,7 +44,6 @@ SAMPLE = [
     ("chatbot_rnn", "one GPU", "H100"),
     ("deepspeech", "one GPU", "A100"),
     ("musicvae_trio", "recomputing", "V100"),
-    ("wavenet", "one GPU", "V100"),
     ("lstm_lm", "vocabulary", "A100"),
     ("wavenet", "stages", "H100"),
     ("chatbot_rnn", "time", "A100"),

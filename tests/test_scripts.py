@@ -172,6 +172,25 @@ def test_a_model_that_runs_out_of_memory_in_keras_trains_under_the_same_cap(tmp_
     assert "out of memory" not in result.stderr
 
 
+VALIDATING = """
+import keras, numpy as np
+from mgpu.frontends.keras.director import Director
+ids, clear = np.random.randint(1000, size=(8, 3)), Director.clear
+stack = [keras.layers.Embedding(1000, 4), *(keras.layers.Dense(n, use_bias=False) for n in (4, 4, 1000))]
+model = keras.Sequential(stack)
+model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+model.evaluate(ids, ids, verbose=0)
+Director.clear = lambda director: (print("emptied"), clear(director))
+marks = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: print("step"))
+model.fit(ids, ids, validation_data=(ids, ids), epochs=2, callbacks=[marks], verbose=0)
+"""
+
+
+def test_validation_reads_the_weights_where_training_keeps_them(tmp_path):
+    flags = ["--cpus", 2, "--layout", "data=2", "--set", "parallel.shard=weights"]
+    assert launch(tmp_path, *flags, script(tmp_path, VALIDATING)).stdout.endswith("emptied\nstep\nstep\n")
+
+
 WIDE = """
 import sys, keras, numpy as np
 class Wide(keras.Model):

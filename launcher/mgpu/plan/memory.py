@@ -19,9 +19,11 @@ from mgpu.units import MIB
 
 _HOLES = 0.08
 """The share of short-lived memory that is free, but in pieces too small to use."""
-_GATHERED_ROUNDING, _MOVED_ROUNDING = 1.25, 0.08
-"""What the allocator's rounding adds under sharded weights: to the few large buffers that come and go, and to
-the optimizer's state, which each update moves into the holes that they leave. Both are fitted."""
+_GATHERED_ROUNDING = 1.25
+"""What the allocator's rounding makes of the few large buffers of sharded weights. It is fitted."""
+_MOVED_ROUNDING = 0.08
+"""What it adds to an optimizer's state that updates move into free blocks: once for the holes that those
+buffers leave, and once for a script's update, which moves all of the state. It is fitted too."""
 _DRAW_COPIES = 6
 """Of a weight while it is drawn, for an orthogonal matrix."""
 
@@ -130,7 +132,7 @@ def _vocabulary_peaks(choice: Choice, link: LinkProfile, shape: np.ndarray) -> l
 
 
 class _Gathering:
-    """The whole weights and gradients of sharded buckets that a stage has, as `engine.sharding` moves them."""
+    """The whole weights and gradients of sharded buckets on a stage, as `engine.sharding` moves them."""
 
     def __init__(self, choice: Choice, stage: int) -> None:
         self._weights, self._gradients = dict[int, float](), dict[int, float]()
@@ -143,12 +145,12 @@ class _Gathering:
         self._order = [*self._weights]
 
     def extra(self, index: int, number: int, reads_weights: bool, joined: bool) -> float:
-        """During a pass: its own weights and the next block's, and its own gradients or the last block's."""
+        """During a pass: its weights and the next block's, and its gradients or the last block's."""
         if not self._order:
             return 0
         before = self._order[: bisect.bisect_left(self._order, index)]
         later = self._order[bisect.bisect_right(self._order, index) :]
-        # After the stage's last block comes either end of it, for another micro-batch or the way back.
+        # After the stage's last block comes either end, for another micro-batch or the way back.
         following = (before[-1:] if number else later[:1]) or {self._order[0], self._order[-1]} - {index}
         total = max((self._weights[other] for other in following), default=0)
         if index in self._weights and (reads_weights or not following):
@@ -251,6 +253,6 @@ def estimate(choice: Choice, stage: int, program: list[Instruction]) -> StageMem
     drawing = 4 * _DRAW_COPIES * max((x.bucket.drawn for x in buckets), default=0)
     lasting = state(choice, stage)
     peak = _with_rounding(max(peak, 12 * piece, drawing), sum(lasting))
-    if any(x.sharded for x in buckets):
-        peak += _MOVED_ROUNDING * lasting[2]
+    causes = any(x.sharded for x in buckets) + choice.problem.profile.from_script
+    peak += causes * _MOVED_ROUNDING * lasting[2]
     return StageMemory(*lasting, int(stored), int(peak - stored))

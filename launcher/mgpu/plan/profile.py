@@ -120,6 +120,7 @@ class Profile(BaseModel):
     causal: bool
     separable: bool = True
     """Whether parts of a batch can go through it one after another."""
+    from_script: bool = False
 
     @functools.cached_property
     def loss(self) -> LinkProfile | None:

@@ -73,7 +73,9 @@ def profile_of(
     tensors = {
         name: reader.size(spec).tolist() for name, spec in chain.specs.items() if name not in chain.fields
     }
-    return Profile(links=links, buckets=buckets, tensors=tensors, causal=chain.causal)
+    return Profile(
+        links=links, buckets=buckets, tensors=tensors, causal=chain.causal, from_script=from_script
+    )
 
 
 def merged(profile: Profile, *others: Profile) -> Profile:

@@ -266,10 +266,14 @@ class _ChainBuilder:
         if self._stored is None:
             return None
         stage_of, stage = {}, 0
+        variables = set(
+            self._paths.values()
+        )  # The zeros that stand for a loss's missing bias are no variable.
         for link in chain.links:
-            known = [self._stored[w.path].stages for w in link.weights if w.path in self._stored]
+            weights = [weight for weight in link.weights if weight.path in variables]
+            known = [self._stored[w.path].stages for w in weights if w.path in self._stored]
             options = [x for x in set.intersection(*known) if x >= stage] if known else [stage]
-            if not options or len(known) < len(link.weights):
+            if not options or len(known) < len(weights):
                 raise RowsOnly("it reads the weights in another order")
             stage_of[link.name] = stage = min(options)
         return stage_of
