@@ -4,7 +4,7 @@ The null GPU runs nothing, so what counts is the order that CUDA guarantees: wit
 event, and through a wait of the host. The trace has a line for each of these calls. Numbers are hexadecimal,
 and the stream `all` is the whole context.
 
-    work STREAM NAME ADDRESS...             a kernel, copy or fill, with the addresses that it is given
+    work STREAM NAME ADDRESS...             a kernel, copy, download or fill, with the addresses that it is given
     transfer STREAM NAME ADDRESS:BYTES...   a call of NCCL, with the memory that it reads or writes
     record STREAM EVENT
     wait STREAM EVENT                       with the stream `host`, the host has seen the event reached
@@ -136,7 +136,11 @@ class Trace:
                 for stream in by_stream.values():
                     found += _broken_promises(transfer, promise, stream)
             for memory in ranges:
-                found += _shared_memory(transfer, promise, memory, self.touching(memory))
+                touching = self.touching(memory)
+                # An all-gather only reads its part, unless that lies in the whole. A checkpoint may too.
+                if transfer.name == "all-gather" and memory is ranges[0] and memory.start not in ranges[1]:
+                    touching = [work for work in touching if work.name != "download"]
+                found += _shared_memory(transfer, promise, memory, touching)
         return found
 
 

@@ -10,7 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
+
+_INITIALIZER = "initialize_variables"
+"""The function in which TensorFlow gives their first values to the variables that a trace has created."""
 
 
 def handle_of(variable: tf.Variable) -> tf.Tensor:
@@ -24,13 +27,14 @@ def watch_assignments(notice: Callable[[tf.Variable], None]) -> None:
     def noticing(assign: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(assign)
         def notice_and_assign(variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
-            notice(variable)
+            if getattr(tf.compat.v1.get_default_graph(), "name", "") != _INITIALIZER:
+                notice(variable)
             return assign(variable, *args, **kwargs)
 
         return notice_and_assign
 
     for name in ("assign", "assign_add", "assign_sub"):
-        setattr(ResourceVariable, name, noticing(getattr(ResourceVariable, name)))
+        setattr(BaseResourceVariable, name, noticing(getattr(BaseResourceVariable, name)))
 
 
 def watch_variables(notice: Callable[[tf.Tensor], None]) -> None:

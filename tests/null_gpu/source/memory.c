@@ -62,6 +62,7 @@ void copy_bytes(void *to, const void *from, size_t n) {
 int do_cuMemcpyAsync(void *to, const void *from, size_t n, struct stream *stream) {
   copy_bytes(to, from, n);
   struct work work = {"copy"};
+  if (!on_device(to)) work = (struct work){"download"};
   add_addresses(&work, (const void *[]){to, from}, 2 * sizeof to);
   queue(stream, &work);
   return 0;
