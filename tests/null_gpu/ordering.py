@@ -4,7 +4,7 @@ The null GPU runs nothing, so what counts is the order that CUDA guarantees: wit
 event, and through a wait of the host. The trace has a line for each of these calls. Numbers are hexadecimal,
 and the stream `all` is the whole context.
 
-    work STREAM NAME ADDRESS...             a kernel, copy, download or fill, with the addresses that it is given
+    work STREAM NAME ADDRESS...             a kernel, copy, download or fill, with its addresses
     transfer STREAM NAME ADDRESS:BYTES...   a call of NCCL, with the memory that it reads or writes
     record STREAM EVENT
     wait STREAM EVENT                       with the stream `host`, the host has seen the event reached
