@@ -3,12 +3,11 @@
 Started by mpirun. Prints tokens/s. It does not clip gradients, which mgpu's recipe does.
 """
 
-import os
-import statistics
 import sys
 import time
 
 import torch
+import torch_ranks
 from torch import nn
 
 WORDS, BATCH, LENGTH = 32_000, 64, 32
@@ -25,11 +24,7 @@ class Model(nn.Module):
         return self.output(self.lstm(self.embedding(ids))[0])
 
 
-rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-torch.set_num_threads(1)
-torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:23453", rank=rank, world_size=2)
+torch_ranks.join()
 model = nn.parallel.DistributedDataParallel(Model(), gradient_as_bucket_view=True)
 optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
 seconds = []
@@ -42,6 +37,4 @@ for _ in range(8):
     loss.backward()
     optimizer.step()
     seconds.append(time.perf_counter() - start)
-if rank == 0:
-    print(BATCH * LENGTH / statistics.median(seconds[2:]))
-torch.distributed.destroy_process_group()
+torch_ranks.finish(BATCH * LENGTH, seconds)

@@ -5,12 +5,11 @@ Inside a model, Keras's `ReversibleEmbedding` always projects in float32, and so
 `fastest` projects in the given precision.
 """
 
-import os
-import statistics
 import sys
 import time
 
 import torch
+import torch_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -45,11 +44,7 @@ class Transformer(nn.Module):
         return nn.functional.linear(self.norm(x).to(dtype), self.words.to(dtype))
 
 
-rank = int(os.environ["OMPI_COMM_WORLD_RANK"])
-os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-torch.set_num_threads(1)
-torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:23453", rank=rank, world_size=2)
+torch_ranks.join()
 model, mesh = Transformer(), init_device_mesh("cpu", (2,))
 for unit in (*model.stack, model):
     fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(getattr(torch, sys.argv[2]), torch.float32))
@@ -63,6 +58,4 @@ for _ in range(STEPS):
     loss.backward()
     optimizer.step()
     seconds.append(time.perf_counter() - start)
-if rank == 0:
-    print(BATCH * LENGTH / statistics.median(seconds[2:]))
-torch.distributed.destroy_process_group()
+torch_ranks.finish(BATCH * LENGTH, seconds)

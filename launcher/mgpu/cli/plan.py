@@ -82,7 +82,7 @@ def require_fit(report: AnyPlan) -> None:
 
 
 def summary(report: Report) -> str:
-    recomputed = [name for name, way in report.recompute.items() if way not in ("none", "attention")]
+    recomputed = report.recomputed
     if len(recomputed) > _MOST_NAMED:
         recomputed = [f"{len(recomputed)} blocks"]
     if "attention" in report.recompute.values():

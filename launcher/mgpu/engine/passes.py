@@ -18,7 +18,7 @@ from mgpu.engine.chain import Chain
 from mgpu.engine.compiled import compiled_if
 from mgpu.engine.fast_call import FastCall
 from mgpu.engine.feed import Micro
-from mgpu.engine.flat_params import Bucket, FlatParams, as_bucket, as_stored
+from mgpu.engine.flat_params import FlatParams, as_bucket, as_stored
 from mgpu.engine.layout import Plan
 from mgpu.engine.program import Perform, Program
 from mgpu.engine.sharding import Buckets, Shards
@@ -212,7 +212,7 @@ class BlockPasses:
         gathered = [tf.TensorSpec.from_tensor(self._inputs[weight.path]) for weight in self._sharded]
         return FastCall(compiled_if(self._whole, infer), [*gathered, *self._chain.input_specs(self._block)])
 
-    def _gather(self, buckets: tuple[Bucket, ...], weights: list[Any]) -> Tensors:
+    def _gather(self, buckets: Buckets, weights: list[Any]) -> Tensors:
         found = self._shards.gather(buckets)
         return [found[weight.path] for weight in weights]
 

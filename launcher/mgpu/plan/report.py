@@ -55,6 +55,11 @@ class Report(Plan):
     """The user's own Python files that the model loads."""
 
     @property
+    def recomputed(self) -> list[str]:
+        """The blocks whose forward pass runs twice. Attention's scores are too small a part to count."""
+        return [name for name, way in self.recompute.items() if way in ("block", "time")]
+
+    @property
     def savings(self) -> list[str]:
         """How it stores the weights, if that is not the usual way."""
         return [

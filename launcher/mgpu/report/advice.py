@@ -39,7 +39,7 @@ def _candidates(record: Record) -> Iterator[tuple[float, str]]:
         yield idle, f"{larger} Devices wait for the slowest share of the batch {idle:.0%} of the time."
     yield moving, f"{larger} Transfers take {moving:.0%} of the time, and most do not grow with the batch."
     yield reading, f"{words['input']} {reading:.0%} of the time."
-    if plan and (redone := [name for name, way in plan.recompute.items() if way in ("block", "time")]):
+    if plan and (redone := plan.recomputed):
         share = len(redone) / len(plan.recompute) * record.share("compute") / 4
         yield share, f"Use more memory or devices: to fit, the plan computes {', '.join(redone)} twice."
     if plan and plan.shard == "weights":

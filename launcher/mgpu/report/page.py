@@ -74,7 +74,7 @@ def _time(timeline: Trace) -> str:
 
 def _placement(plan: Report) -> str:
     rows = ["<tr><th>Ranks<th>Blocks"]
-    recomputed = {name for name, way in plan.recompute.items() if way in ("block", "time")}
+    recomputed = plan.recomputed
     for stage, blocks in itertools.groupby(plan.stage_of, plan.stage_of.__getitem__):
         ranks = [str(rank) for rank, _ in enumerate(plan.peak_bytes) if plan.layout.place(rank)[0] == stage]
         names = [f"{name} (recomputed)" if name in recomputed else name for name in blocks]

@@ -128,9 +128,8 @@ class SplitCall:
         assert self._resident is not None
         is_split = self.trains and self._chooser.divides and not self._session.request.dry_run
         footprint = self._chooser.footprint
-        has_room = (
-            footprint.total + footprint.state < available_memory()
-        )  # The trial runs the whole step here.
+        # The trial runs the whole step in this process.
+        has_room = footprint.total + footprint.state < available_memory()
         if is_split and has_room and self._resident.step.repeatable and not self._agrees(batch, more):
             self._session.note(
                 f"The split step of {self._name} differs from its own, so it is not split. "

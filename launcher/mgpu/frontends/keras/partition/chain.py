@@ -266,9 +266,8 @@ class _ChainBuilder:
         if self._stored is None:
             return None
         stage_of, stage = {}, 0
-        variables = set(
-            self._paths.values()
-        )  # The zeros that stand for a loss's missing bias are no variable.
+        # The zeros that stand for a loss's missing bias are no variable.
+        variables = set(self._paths.values())
         for link in chain.links:
             weights = [weight for weight in link.weights if weight.path in variables]
             known = [self._stored[w.path].stages for w in weights if w.path in self._stored]

@@ -75,12 +75,10 @@ def choose_cuts(
     # It grows in large steps, so that a little more memory seldom changes the cuts, and with them the plan.
     while count < min(4 * sizes.sum() * _BLOCKS_IN_MEMORY / memory, _MOST_SMALL_BLOCKS):
         count *= 2
-    options = [
-        place
-        for before, after in itertools.pairwise(weighty)
-        for place in range(before + 1, after + 1)
-        if alive[place] == alive[before + 1 : after + 1].min() < np.inf
-    ]
+    options: list[int] = []
+    for before, after in itertools.pairwise(weighty):
+        if np.isfinite(fewest := alive[before + 1 : after + 1].min()):
+            options += [place for place in range(before + 1, after + 1) if alive[place] == fewest]
     cuts: list[int] = []
     for share, near in itertools.groupby(options, lambda place: round(done[place] * count)):
         best = min(
